@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/.installed
+	$(BIN)/python -m orchestrator run vector_example
+
+test: .venv/.dev-installed
+	$(BIN)/python -m pytest -q
+
+lint: .venv/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Without these two variables OpenBLAS picks its best kernel, so numpy is a fair baseline.
+bench: .venv/.dev-installed
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ONLY)
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+.venv/.dev-installed: .venv/.installed
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	touch $@

@@ -1,0 +1,108 @@
+"""What a core and the kernel that it calls agree on.
+
+A kernel is `void kernel_entry(int64_t *args)`, as in simpler. `args` holds a pointer to a
+`TensorDescriptor` for each tensor, then the scalars (an integer by value, a float as its float32
+bits), and the two contexts in the last slots. Our own fields sit where simpler's records have
+padding, or after their end.
+"""
+
+from typing import Annotated
+
+from runtime.limits import MAX_RANK
+from runtime.records import (
+    CACHE_LINE,
+    I32,
+    I64,
+    OWN_LINE,
+    U8,
+    U32,
+    Array,
+    Inline,
+    Record,
+    Shared,
+    record,
+)
+
+KERNEL_ENTRY = "kernel_entry"
+ARG_SLOTS = 50
+LOCAL_CONTEXT_SLOT = 48
+CORE_CONTEXT_SLOT = 49
+
+FAULT_VALUES = 12
+SCRATCH_BYTES = 4 << 20
+STACK_BYTES = 8 << 20
+
+# The core's services, which kernels call by name. Each takes the `CoreContext` and then the int64
+# arguments listed, and returns nothing. A `site` is an index into `CompiledKernel.sites`.
+FAIL = "core_fail"  # (site): a check failed, with `fault_values` filled in. Never returns.
+POLL = "core_poll"  # (site): `attention` was set. Others may run meanwhile; may never return.
+SYNC_ALL = "core_sync_all"  # (site): wait for every block of the task. Leaves the cache alone.
+CACHE_FILL = "core_cache_fill"  # (address): bring in this line, evicting the one in its slot.
+CACHE_WRITE_BACK = "core_cache_write_back"  # (): dirty bytes reach GM; the lines stay cached.
+CACHE_INVALIDATE = "core_cache_invalidate"  # (): write back, then forget every line.
+SERVICES = (FAIL, POLL, SYNC_ALL, CACHE_FILL, CACHE_WRITE_BACK, CACHE_INVALIDATE)
+
+# The data cache is direct-mapped. Line `address // CACHE_LINE` has the slot
+# `(line ^ line >> CACHE_SLOT_BITS) % CACHE_SLOTS`, so that aligned tensors rarely collide.
+CACHE_SLOT_BITS = 9
+CACHE_SLOTS = 1 << CACHE_SLOT_BITS
+
+
+@record
+class TensorDescriptor(Record):
+    """A view of a buffer. Each core has its own copy."""
+
+    address: Annotated[I64, OWN_LINE]  # of the buffer, which is 64-byte aligned
+    buffer_bytes: I64
+    creator: I64
+    origin: I64  # the view's first element, counted from `address`
+    version: I32
+    rank: U32
+    dtype: U8
+    manual_dependency: U8
+    contiguous: U8
+    address_space: U8
+    shape: Annotated[Array[U32], Inline(MAX_RANK)]
+    extent: I64
+    strides: Annotated[Array[U32], Inline(MAX_RANK)]  # in elements
+    # Zero if every element is written. Else the address of one byte per element of the buffer
+    # (`runtime.shadow_states`), which a store sets to WRITTEN whatever `checks` is.
+    shadow: I64
+    # The kernel adds the number of shadow bytes that it changed. Too many is harmless, as the
+    # core counts again before it drops the shadow.
+    newly_written: I64
+
+
+@record
+class LocalContext(Record):
+    block_index: I32
+    block_count: I32
+    deferred_completion: Annotated[Array[I64], Inline(4)]
+    task_token: I64
+
+
+@record
+class DataCache(Record):
+    """A core's private view of GM for scalar accesses. Nothing keeps it coherent."""
+
+    data: Annotated[Array[U8], Inline(CACHE_SLOTS * CACHE_LINE), OWN_LINE]
+    tags: Annotated[Array[I64], Inline(CACHE_SLOTS)]  # the line in each slot, or 0
+    dirty: Annotated[Array[I64], Inline(CACHE_SLOTS)]  # bit n: a store changed byte n
+    used_slots: Annotated[Array[I32], Inline(CACHE_SLOTS)]
+    used_count: I64
+
+
+@record
+class CoreContext(Record):
+    aiv_lane: I32
+    dma_workspaces: Annotated[Array[I64], Inline(2)]
+    # Page-aligned on-chip memories, holding whatever the last kernel left there.
+    ub: I64
+    l1: I64
+    l0a: I64
+    l0b: I64
+    l0c: I64
+    scratch: I64  # SCRATCH_BYTES that the chip does not have, for the simulator's own use
+    cache: DataCache
+    attention: Shared  # loop back-edges and recursive calls test this, and call POLL if set
+    fault_values: Annotated[Array[I64], Inline(FAULT_VALUES)]

@@ -1,0 +1,59 @@
+"""What goes into the kernel compiler, and what comes out."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from runtime.errors import SourceLine
+
+CoreType = Literal["aic", "aiv"]
+ParameterKind = Literal["in", "out", "inout", "int", "float", "bool", "const"]
+TENSOR_KINDS = ("in", "out", "inout")
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: ParameterKind
+
+
+class TensorSpec(NamedTuple):
+    """A tensor argument as the compiler sees it. Strides are known only at run time."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
+class TensorUse(NamedTuple):
+    """What compiled code assumes of a tensor argument, and how it touches it."""
+
+    shape: tuple[int | None, ...]  # None where any extent will do
+    scalar_stores: bool  # written through the data cache
+
+
+class Capture(NamedTuple):
+    """A constant that the code was built with: `holder[name]` of a dict, else an attribute."""
+
+    holder: Any
+    name: str
+    value: Any
+
+
+class Site(NamedTuple):
+    """A place where a kernel may stop: a check, a loop back-edge or a wait."""
+
+    kind: str  # the kind of error, if a check fails here
+    source: SourceLine
+    template: str  # for `str.format`, with the core's fault values: what happened and the remedy
+    calls: tuple[SourceLine, ...] = ()  # the helper calls that lead here, innermost first
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompiledKernel:
+    """One specialisation of a kernel."""
+
+    code: bytes  # an object file that defines `abi.KERNEL_ENTRY`
+    tensors: tuple[TensorUse, ...]  # one for each tensor parameter, in order
+    sites: tuple[Site, ...]
+    sync_start: bool  # its blocks wait for each other, so all must hold cores at once
+    captures: tuple[Capture, ...]  # if one of them changes, the code is out of date

@@ -1,0 +1,1 @@
+"""Global memory, rings, the tensormap, the scheduler, settings and errors."""

@@ -1,0 +1,51 @@
+"""The disposable store of compiled code, in the user's cache folder."""
+
+import contextlib
+import hashlib
+import os
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("RINGSIDE_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "ringside"
+
+
+def key(*parts: object) -> str:
+    """A file name for whatever depends on exactly these parts, by their `repr`."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def sources_digest(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for file in sorted(files):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def fetch(name: str) -> bytes | None:
+    """What was stored under this name, unless it is missing or damaged."""
+    try:
+        stored = (folder() / name).read_bytes()
+    except OSError:
+        return None
+    digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return content if hashlib.sha256(content).digest() == digest else None
+
+
+def store(name: str, content: bytes) -> None:
+    """Keep the content if the disk allows it: without a cache, things are only slower."""
+    # Renaming a finished file means that a concurrent reader never sees half of one.
+    draft = folder() / f"{name}.{threading.get_native_id()}.draft"
+    try:
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft.write_bytes(hashlib.sha256(content).digest() + content)
+        draft.replace(folder() / name)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()

@@ -1,0 +1,70 @@
+"""Every error that a user can cause. The class says what to do next; `kind` says what happened."""
+
+import linecache
+import os
+from typing import NamedTuple
+
+
+class RingsideError(Exception):
+    """`kind` names the mistake; `code` is the chip's or simpler's number for it, if it has one."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind = kind
+        self.message = message
+        self.code = CODES.get(kind)
+
+    def __str__(self) -> str:
+        code = "" if self.code is None else f" {self.code}"
+        return f"[{self.kind}{code}] {self.message}"
+
+
+class CompileError(RingsideError):
+    """The kernel cannot be built for this chip. Change the kernel."""
+
+
+class UsageError(RingsideError):
+    """A call or a setting was refused, and nothing changed. Change the call."""
+
+
+class TaskError(RingsideError):
+    """A task failed while it ran. Its outputs are lost; the device takes new work."""
+
+
+class DeviceLostError(RingsideError):
+    """The device's processes are gone. Open a new device."""
+
+
+CODES = {
+    "heap-deadlock": 2,
+    "invalid-args": 5,
+    "sync-start": 7,
+    "timeout": 100,
+}
+
+
+def invalid_args(message: str) -> UsageError:
+    return UsageError("invalid-args", message)
+
+
+class SourceLine(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    def quoted(self, label: str) -> str:
+        """An indented row of a message: the label, the full location and the line's text."""
+        text = linecache.getline(self.file, self.line).strip()
+        return f"  {label} {self.file}:{self.line}" + (f"\n      {text}" if text else "")
+
+
+def format_bytes(count: int) -> str:
+    """The count in the largest unit that states it exactly, to a quarter."""
+    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
+        if count >= unit and count * 4 % unit == 0:
+            return f"{count / unit:.12g} {name}"
+    return f"{count:,} bytes"
