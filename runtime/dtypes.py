@@ -1,19 +1,30 @@
 """The element types of tensors, numbered as in simpler's tensor descriptor."""
 
-import ml_dtypes
+from typing import Any
+
 import numpy as np
 
-DTYPE_CODES: dict[np.dtype, int] = {
-    np.dtype(np.float32): 0,
-    np.dtype(np.float16): 1,
-    np.dtype(np.int32): 2,
-    np.dtype(np.int16): 3,
-    np.dtype(np.int8): 4,
-    np.dtype(np.uint8): 5,
-    np.dtype(ml_dtypes.bfloat16): 6,
-    np.dtype(np.int64): 7,
-    np.dtype(np.uint64): 8,
-    np.dtype(np.uint16): 9,
-    np.dtype(np.uint32): 10,
-    np.dtype(np.bool_): 11,
+# By name, because importing ml_dtypes takes longer than a whole small run. Only a program that
+# uses one of its types should pay for that.
+DTYPE_CODES = {
+    "float32": 0,
+    "float16": 1,
+    "int32": 2,
+    "int16": 3,
+    "int8": 4,
+    "uint8": 5,
+    "bfloat16": 6,
+    "int64": 7,
+    "uint64": 8,
+    "uint16": 9,
+    "uint32": 10,
+    "bool": 11,
 }
+
+
+def as_dtype(description: Any) -> np.dtype:
+    """`np.dtype`, also for the names of ml_dtypes' types. Raises TypeError as that does."""
+    if isinstance(description, str) and description.startswith(("bfloat", "float8")):
+        import ml_dtypes  # noqa: F401  (teaches numpy the names)
+    dtype: np.dtype = np.dtype(description)
+    return dtype
