@@ -1,0 +1,1 @@
+"""Devices, tensors and the commands that run programs on them."""
