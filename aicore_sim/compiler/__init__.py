@@ -1,0 +1,12 @@
+"""The kernel compiler.
+
+statements, expressions   Python's syntax tree to the IR of `ir`, through a `builder`
+table, instructions/      what each operator and `pl.` name means, and its machine code
+memory_plan               an on-chip address for every tile
+lowering                  the IR to LLVM's text, through `llvm_text` and `numerics`
+pipeline                  these steps in order, then LLVM and the disk cache
+"""
+
+from aicore_sim.compiler.pipeline import compile_kernel
+
+__all__ = ["compile_kernel"]

@@ -1,0 +1,200 @@
+"""The code that reaches GM: addresses, shadow bytes, the data cache and atomics."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+from aicore_sim import abi
+from aicore_sim.compiler import ir
+from aicore_sim.compiler.element_types import BOOL, I64, U8, U64, UNSIGNED, DType
+from aicore_sim.compiler.llvm_text import Function, Reg
+from aicore_sim.compiler.lowering import VECTOR_BYTES, Lowering, offset_of
+from runtime.records import CACHE_LINE
+from runtime.shadow_states import UNWRITTEN, WRITTEN
+
+
+class Elements:
+    """The element, or the rows and columns, of an operation's view. Already bounds-checked."""
+
+    def __init__(self, lowering: Lowering, op: ir.Op) -> None:
+        self._lowering, self._op, self._code = lowering, op, lowering.code
+        view = self._view = op.view
+        tensor = view.tensor
+        strides = [lowering.descriptor(tensor, "strides", axis) for axis in range(len(view.first))]
+        self._offset = lowering.descriptor(tensor, "origin")
+        for index, stride in zip(view.first, strides, strict=True):
+            self._offset += lowering.reg(index) * stride
+        self.address = lowering.descriptor(tensor, "address") + self._offset * view.dtype.size
+        self.counts = [lowering.reg(extent) for extent in view.shape]
+        self.strides = [  # in elements
+            self._code.constant(1)
+            if axis.along is None or axis.extent == 1
+            else strides[axis.along] * axis.step
+            for axis in view.axes
+        ]
+        self._shadow = lowering.descriptor(tensor, "shadow")
+
+    def check_written(self) -> None:
+        if self._lowering.settings.checks != "all":
+            return
+        code, view = self._code, self._view
+        with code.when(self._shadow.differs(0)):
+            if view.axes:
+                found = self._visit_shadow("count_unwritten", _count_unwritten).differs(0)
+            else:
+                found = code.load(self._shadow + self._offset, U8).equals(UNWRITTEN)
+            with code.when(found, rarely=True):
+                self._report_unwritten()
+
+    def _report_unwritten(self) -> None:
+        code, view, lowering = self._code, self._view, self._lowering
+        element = [lowering.reg(index) for index in view.first]
+        if view.axes:
+            block = (self._shadow + self._offset, *self.counts, *self.strides)
+            packed = code.call_shared("first_unwritten", _first_unwritten, *block)
+            for axis, steps in zip(view.axes, (packed >> 32, packed & 0xFFFFFFFF), strict=True):
+                if axis.along is not None:
+                    element[axis.along] += steps * axis.step
+        template = (
+            f"it reads `{view.tensor.name}[{', '.join(['{}'] * len(element))}]`, which nothing has "
+            "written. Write it first, or make the tensor with `dev.zeros` or `fill=`."
+        )
+        lowering.fail(self._op.place, "uninitialized", template, element)
+
+    def mark_written(self) -> None:
+        code = self._code
+        with code.when(self._shadow.differs(0)):
+            if self._view.axes:
+                changed = self._visit_shadow("mark_written", _mark_written)
+            else:
+                changed = _mark_written(self._shadow + self._offset, 1)
+            descriptor = self._lowering.argument(self._view.tensor.slot)
+            counter = descriptor + offset_of(abi.TensorDescriptor, "newly_written")
+            code.store(counter, code.load(counter, I64) + changed)
+
+    def _visit_shadow(self, name: str, visit: Callable[[Reg, int], Reg]) -> Reg:
+        """The sum of `visit(address, lanes)` over the shadow bytes."""
+        width = self._view.shape[1]
+        lanes = min(1 << max(width.bit_length() - 1, 0), VECTOR_BYTES) if type(width) is int else 16
+
+        def body(
+            code: Function, first: Reg, rows: Reg, columns: Reg, down: Reg, across: Reg
+        ) -> Reg:
+            rows, columns, down, across = _densest_last(rows, columns, down, across)
+            total = code.variable(code.constant(0))
+            in_vectors = across.equals(1).select(columns & -lanes, 0)
+            with code.loop(rows) as row:
+                start = first + row * down
+                with code.loop(in_vectors, lanes) as column:
+                    total.set(total.get() + visit(start + column, lanes))
+                with code.loop(columns, start=in_vectors) as column:
+                    total.set(total.get() + visit(start + column * across, 1))
+            return total.get()
+
+        block = (self._shadow + self._offset, *self.counts, *self.strides)
+        return self._code.call_shared(f"{name}_{lanes}", body, *block)
+
+    def bypass_cache(self) -> None:
+        """Before an access that goes round the data cache: keep the two views of GM the same."""
+        lowering, writes = self._lowering, self._op.instruction.gm != "read"
+        buffer = lowering.descriptor(self._view.tensor, "address")
+        shared = [
+            lowering.descriptor(other, "address").equals(buffer)
+            for other, is_stored in lowering.cached_tensors.items()
+            if writes or is_stored
+        ]
+        if shared:
+            with self._code.when(functools.reduce(operator.or_, shared)):
+                lowering.service(abi.CACHE_INVALIDATE if writes else abi.CACHE_WRITE_BACK)
+
+    def load_cached(self) -> Reg:
+        return self._code.load(self._in_cache()[0], self._view.dtype)
+
+    def store_cached(self, value: Reg) -> None:
+        code = self._code
+        address, dirty = self._in_cache()
+        code.store(address, value)
+        changed = code.constant((1 << value.dtype.size) - 1) << (self.address & CACHE_LINE - 1)
+        code.store(dirty, code.load(dirty, I64) | changed)
+
+    def _in_cache(self) -> tuple[Reg, Reg]:
+        """Bring the element's line in. Returns where the element and the line's dirty bits are."""
+        code, cache = self._code, self._lowering.core_field("cache")
+        line = self.address.to(U64) >> CACHE_LINE.bit_length() - 1
+        slot = ((line ^ line >> abi.CACHE_SLOT_BITS) & abi.CACHE_SLOTS - 1).to(I64)
+        tag = code.load(cache + slot * 8 + offset_of(abi.DataCache, "tags"), U64)
+        with code.when(tag.differs(line), rarely=True):
+            self._lowering.service(abi.CACHE_FILL, self.address)
+        data = cache + slot * CACHE_LINE + offset_of(abi.DataCache, "data")
+        dirty = cache + slot * 8 + offset_of(abi.DataCache, "dirty")
+        return data + (self.address & CACHE_LINE - 1), dirty
+
+    def copy(self, on_chip: Reg, pitch: int, to_chip: bool) -> None:
+        """Move the elements to or from rows that are `pitch` bytes apart."""
+        code, size = self._code, self._view.dtype.size
+        (rows, columns), (down, across) = self.counts, self.strides
+
+        def by_rows() -> None:
+            with code.loop(rows) as row:
+                ends = [on_chip + row * pitch, self.address + row * (down * size)]
+                code.copy_bytes(ends[not to_chip], ends[to_chip], columns * size)
+
+        def by_elements(code: Function, gm: Reg, chip: Reg, pitch: Reg, *block: Reg) -> None:
+            rows, columns, down, across = _densest_last(*block)
+            swapped = across.differs(block[3])
+            chip_down, chip_across = swapped.select(size, pitch), swapped.select(pitch, size)
+            with code.loop(rows) as row, code.loop(columns) as column:
+                ends = [
+                    chip + row * chip_down + column * chip_across,
+                    gm + (row * down + column * across) * size,
+                ]
+                code.store(ends[not to_chip], code.load(ends[to_chip], UNSIGNED[size * 8]))
+
+        name = f"{'load' if to_chip else 'store'}_strided_{size}"
+        operands = (self.address, on_chip, code.constant(pitch), *self.counts, *self.strides)
+        code.either(
+            across.equals(1), by_rows, lambda: code.call_shared(name, by_elements, *operands)
+        )
+
+
+def _densest_last(rows: Reg, columns: Reg, down: Reg, across: Reg) -> tuple[Reg, Reg, Reg, Reg]:
+    """The block, transposed if that makes the inner loop's steps shorter."""
+    swap = (down < across) & (rows > 1)
+    return (
+        swap.select(columns, rows),
+        swap.select(rows, columns),
+        swap.select(across, down),
+        swap.select(down, across),
+    )
+
+
+def _count_unwritten(address: Reg, lanes: int) -> Reg:
+    return address.code.load(address, U8, lanes).equals(UNWRITTEN).count()
+
+
+def _mark_written(address: Reg, lanes: int) -> Reg:
+    states = address.code.load(address, U8, lanes)
+    address.code.store(address, states.like(WRITTEN))
+    return states.differs(WRITTEN).count()
+
+
+def _first_unwritten(
+    code: Function, first: Reg, rows: Reg, columns: Reg, down: Reg, across: Reg
+) -> None:
+    """Returns its row in the high 32 bits, and its column in the low."""
+    with code.loop(rows) as row, code.loop(columns) as column:
+        state = code.load(first + row * down + column * across, U8)
+        with code.when(state.equals(UNWRITTEN)):
+            code.leave(f"ret {row << 32 | column}")
+
+
+def update_atomically(address: Reg, dtype: DType, update: Callable[[Reg], Reg]) -> Reg:
+    """Replace one element by `update(element)`, atomically across processes. Returns the old."""
+    code, word = address.code, UNSIGNED[dtype.bits]
+    again = code.label()
+    code.begin(again)
+    old = code.load_atomic(address, word)
+    new = update(old.view(dtype)).bits()
+    outcome = code.instruction(f"cmpxchg {code.pointer(address)}, {old}, {new} monotonic monotonic")
+    code.jump_if(~code.value(BOOL, 1, f"extractvalue {{{old.type}, i1}} {outcome}, 1"), again)
+    return old.view(dtype)

@@ -1,0 +1,186 @@
+"""Instructions that move tiles and scalars between GM and the core."""
+
+import operator
+from typing import Any
+
+from aicore_sim import lang as pl
+from aicore_sim.compiler import ir, numerics
+from aicore_sim.compiler.builder import Builder, describe
+from aicore_sim.compiler.element_types import NUMBERS
+from aicore_sim.compiler.global_memory import Elements, update_atomically
+from aicore_sim.compiler.instructions import views
+from aicore_sim.compiler.instructions.elementwise import TADD, TMAX, TMIN
+from aicore_sim.compiler.instructions.movement import fill
+from aicore_sim.compiler.llvm_text import Reg
+from aicore_sim.compiler.lowering import Lowering, lanes_for
+from aicore_sim.compiler.table import Instruction, spelled
+from aicore_sim.lang import Pipe
+
+_ATOMICS = {"add": TADD, "max": TMAX, "min": TMIN}
+
+
+def _lower_load(lowering: Lowering, op: ir.Op) -> None:
+    elements = Elements(lowering, op)
+    elements.bypass_cache()
+    elements.check_written()
+    if len(op.operands) > 1:
+        fill(lowering, op.result, op.operands[1])
+    elements.copy(lowering.address(op.result), op.result.storage.pitch, to_chip=True)
+
+
+def _lower_store(lowering: Lowering, op: ir.Op) -> None:
+    (view, tile), elements = op.operands, Elements(lowering, op)
+    elements.bypass_cache()
+    address, pitch = lowering.address(tile), tile.storage.pitch
+    if tile.dtype is not view.dtype:
+        address, lanes = lowering.core_field("scratch"), lanes_for([tile], tile.shape[1])
+        with lowering.over(tile.valid, lanes) as (row, column):
+            values = _converted(lowering.read(tile, row, column, lanes), view)
+            lowering.code.store(address + row * pitch + column * view.dtype.size, values)
+    elements.copy(address, pitch, to_chip=False)
+    elements.mark_written()
+
+
+def _converted(values: Reg, view: ir.View) -> Reg:
+    return numerics.convert(values, view.dtype, saturate=True)
+
+
+def _lower_atomic_store(lowering: Lowering, op: ir.Op) -> None:
+    (view, tile), elements = op.operands, Elements(lowering, op)
+    combine = _ATOMICS[op.options["atomic"]].compute
+    assert combine
+    elements.bypass_cache()
+    elements.check_written()
+    down, across = (stride * view.dtype.size for stride in elements.strides)
+    with lowering.over(tile.valid, 1) as (row, column):
+        value = _converted(lowering.read(tile, row, column, 1), view)
+        address = elements.address + row * down + column * across
+        update_atomically(address, view.dtype, lambda old: combine(op, old, value))
+    elements.mark_written()
+
+
+def _lower_scalar_load(lowering: Lowering, op: ir.Op) -> Reg:
+    element = Elements(lowering, op)
+    element.check_written()
+    return element.load_cached()
+
+
+def _lower_scalar_store(lowering: Lowering, op: ir.Op) -> None:
+    element = Elements(lowering, op)
+    element.store_cached(lowering.reg(op.operands[1]))
+    element.mark_written()
+
+
+TLOAD = Instruction("TLOAD", Pipe.MTE2, _lower_load, gm="read")
+TSTORE = Instruction("TSTORE", Pipe.MTE3, _lower_store, gm="write")
+TSTORE_ATOMIC = Instruction("TSTORE_ATOMIC", Pipe.MTE3, _lower_atomic_store, NUMBERS, gm="update")
+SCALAR_LOAD = Instruction("scalar_load", Pipe.S, _lower_scalar_load, gm="read", cached=True)
+SCALAR_STORE = Instruction("scalar_store", Pipe.S, _lower_scalar_store, gm="write", cached=True)
+
+
+def _tensor(b: Builder, t: Any, name: str) -> ir.View:
+    if not isinstance(t, ir.View):
+        raise b.error(f"the first argument of `{name}` must be a tensor, not {describe(t)}.")
+    return t
+
+
+def _plane(b: Builder, view: ir.View, at: Any) -> tuple[ir.View, list[ir.Index]]:
+    """The 2-D view that a tile is part of, and the tile's first row and column in it."""
+    rank = len(view.axes)
+    if at is None:
+        leading = b.static(view.shape[:-2], "the extent of a leading axis")
+        if any(extent != 1 for extent in leading):
+            raise b.error(
+                f"tiles are 2-D, and this is {describe(view)}. Index its leading axes, or pass "
+                "`at=` with an index for each axis."
+            )
+        at = (0,) * rank
+    starts = [b.index(x, "`at`") for x in (at if isinstance(at, tuple) else (at,))]
+    if len(starts) != rank:
+        raise b.error(f"`at` needs an index for each axis of {describe(view)}, not {len(starts)}.")
+    if rank == 1:
+        return views.subview(b, view, None), [0, *starts]
+    return views.subview(b, view, tuple(starts[:-2])), starts[-2:]
+
+
+def _window(
+    b: Builder, plane: ir.View, starts: list[ir.Index], counts: tuple[ir.Index, ir.Index]
+) -> ir.View:
+    """Exactly the elements that move, checked."""
+    first, axes = list(plane.first), []
+    for axis, start, count in zip(plane.axes, starts, counts, strict=True):
+        views.check_within_view(b, plane, axis, start, count)
+        axes.append(axis._replace(extent=count))
+        if axis.along is not None:
+            first[axis.along] = b.add(first[axis.along], start, axis.step)
+    window = ir.View(plane.tensor, tuple(first), tuple(axes))
+    views.check_in_tensor(b, window)
+    return window
+
+
+@spelled(pl.load)
+def _load(b: Builder, t: Any, at: Any, shape: Any, valid: Any, pad: Any) -> Any:
+    plane, starts = _plane(b, _tensor(b, t, "pl.load"), at)
+    if shape is None:
+        rest = (b.apply(operator.sub, *pair) for pair in zip(plane.shape, starts, strict=True))
+        shape = b.static(tuple(rest), "without `shape=`, the size of what is loaded")
+    shape = b.tile_shape(shape)
+    counts = shape if valid is None else b.pair(valid, "`valid`")
+    b.check(
+        b.all_of(*(b.below(count, n + 1) for count, n in zip(counts, shape, strict=True))),
+        "out-of-bounds",
+        f"`valid` is ({{}}, {{}}), which is not within the tile's shape, {shape}.",
+        *counts,
+    )
+    window = _window(b, plane, starts, counts)
+    if pad is None or counts == shape:
+        return b.emit(TLOAD, [window], b.new_tile(plane.dtype, shape, counts))
+    padding = b.convert(b.scalar(pad, "`pad`"), plane.dtype)
+    return b.emit(TLOAD, [window, padding], b.new_tile(plane.dtype, shape))
+
+
+@spelled(pl.store)
+def _store(b: Builder, t: Any, x: Any, at: Any = None, atomic: Any = None) -> None:
+    view, tile = _tensor(b, t, "pl.store"), b.tile(x, "what `pl.store` stores")
+    b.choice(atomic, "`atomic`", (None, *_ATOMICS))
+    is_accumulator = tile.storage.memory == "L0C"
+    converts = is_accumulator and view.dtype in NUMBERS and view.dtype.size <= tile.dtype.size
+    if tile.dtype is not view.dtype and not converts:
+        raise b.error(
+            f"cannot store {describe(tile)} in `{view.tensor.name}`, which is {view.dtype}. A "
+            "store only narrows the result of `pl.matmul`; on a vector core, use `pl.cast`."
+        )
+    plane, starts = _plane(b, view, at)
+    if len(view.axes) == 1 and tile.shape[0] != 1:
+        if tile.shape[1] != 1:
+            raise b.error(f"{describe(view)} takes one row or one column, not {describe(tile)}.")
+        plane, starts = ir.View(plane.tensor, plane.first, plane.axes[::-1]), starts[::-1]
+    operands = [_window(b, plane, starts, tile.valid), tile]
+    pipe = Pipe.FIX if is_accumulator else Pipe.MTE3
+    if atomic:
+        b.require_type(TSTORE_ATOMIC, view.dtype)
+        b.emit(TSTORE_ATOMIC, operands, pipe=pipe, atomic=atomic)
+    else:
+        b.emit(TSTORE, operands, pipe=pipe)
+
+
+@spelled((ir.View, "[]"))
+def _get_item(b: Builder, view: ir.View, key: Any) -> Any:
+    part = views.subview(b, view, key)
+    if part.axes:
+        return part
+    views.check_in_tensor(b, part)
+    return b.emit(SCALAR_LOAD, [part], ir.Value(part.dtype))
+
+
+@spelled((ir.View, "[]="))
+def _set_item(b: Builder, view: ir.View, key: Any, value: Any) -> None:
+    part = views.subview(b, view, key)
+    if part.axes:
+        raise b.error(
+            f"this assigns to {describe(part)}. Give an integer index for each axis, or use "
+            "`pl.store` with a tile."
+        )
+    stored = b.convert(b.scalar(value, "what is stored in one element"), part.dtype)
+    views.check_in_tensor(b, part)
+    b.emit(SCALAR_STORE, [part, stored])

@@ -1,0 +1,190 @@
+"""The typed, structured form of a kernel.
+
+Control flow is `If`, an endless `Loop`, and `Exit` from an enclosing `Region`, which stands for
+`break`, `continue` and `return` alike. Helpers are inlined. A `Value` or `Storage` has one
+producer, except where paths meet: there it is a *variable*, and each path assigns to it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+from aicore_sim.compiled import ParameterKind, TensorSpec
+from aicore_sim.compiler.element_types import BY_NAME, DType
+from aicore_sim.lang import Kernel, Pipe
+from runtime.errors import SourceLine
+from runtime.records import round_up
+
+if TYPE_CHECKING:
+    from aicore_sim.compiler.table import Instruction
+
+Memory = Literal["UB", "L1", "L0A", "L0B", "L0C"]
+ROW_ALIGNMENT = 32
+FRACTAL_ROWS = 16
+
+
+class Place(NamedTuple):
+    source: SourceLine
+    calls: tuple[SourceLine, ...] = ()  # innermost first
+
+    def quoted(self) -> str:
+        callers = (call.quoted("called from") for call in self.calls)
+        return "\n".join([self.source.quoted("at"), *callers])
+
+
+class Value:
+    """A scalar. A weak one stands for a Python number, and takes the other operand's type."""
+
+    def __init__(self, dtype: DType, weak: bool = False, constant: float | None = None) -> None:
+        self.dtype = dtype
+        self.weak = weak
+        self.constant = constant
+        self.producer: Op | None = None
+        # For a variable that is only ever given Python constants: those constants.
+        self.literals: frozenset[float] | None = None
+
+    @property
+    def is_variable(self) -> bool:
+        return self.producer is None and self.constant is None
+
+
+Index: TypeAlias = int | Value  # an int64, known at compile time or not
+
+
+class Storage:
+    """The on-chip bytes of a tile, row by row."""
+
+    def __init__(self, dtype: DType, shape: tuple[int, int], memory: Memory, place: Place) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.memory = memory
+        self.place = place
+        self.name: str | None = None  # the first variable that held it
+        self.address = 0  # within its memory; chosen by `memory_plan`
+        # A cube core's memories hold whole fractals, and an accumulator's are twice as wide.
+        self.pitch = round_up(shape[1] * dtype.size, ROW_ALIGNMENT * (2 if memory == "L0C" else 1))
+        self.nbytes = self.pitch * round_up(shape[0], 1 if memory == "UB" else FRACTAL_ROWS)
+
+
+class Tile:
+    def __init__(self, storage: Storage, valid: tuple[Index, Index]) -> None:
+        self.storage = storage
+        self.valid = valid
+        self.dtype = storage.dtype
+        self.shape = storage.shape
+
+
+class Tensor:
+    """A tensor parameter."""
+
+    def __init__(self, name: str, slot: int, direction: ParameterKind, spec: TensorSpec) -> None:
+        self.name = name
+        self.slot = slot
+        self.direction = direction
+        self.dtype = BY_NAME[spec.dtype.name]
+        self.sample_shape = spec.shape  # of the argument that this compilation is for
+        self.fixed_axes: set[int] = set()  # the extents that the code depends on
+        self.shape: tuple[Value, ...] = ()
+
+
+class Axis(NamedTuple):
+    """An axis of a view: `extent` elements, `step` apart along the tensor's axis `along`."""
+
+    along: int | None  # None for an added axis of one element
+    step: int
+    extent: Index
+
+
+class View:
+    """Part of a tensor. It may overhang the tensor, so every access is checked."""
+
+    def __init__(self, tensor: Tensor, first: tuple[Index, ...], axes: tuple[Axis, ...]) -> None:
+        self.tensor = tensor
+        self.first = first  # an index for each of the tensor's axes
+        self.axes = axes
+        self.dtype = tensor.dtype
+        self.shape = tuple(axis.extent for axis in axes)
+
+
+class Op:
+    """One instruction, applied.
+
+    The bytes that it touches are those of its `Tile` operands (read), of its result (written),
+    and of its `View` operand, which is exactly the elements of GM that `instruction.gm` concerns.
+    """
+
+    def __init__(
+        self,
+        instruction: Instruction,
+        operands: tuple[Any, ...],
+        result: Value | Tile | None,
+        pipe: Pipe,
+        place: Place,
+        options: dict[str, Any],
+    ) -> None:
+        self.instruction = instruction
+        self.operands = operands
+        self.result: Any = result
+        self.pipe = pipe
+        self.place = place
+        self.options = options
+
+    @property
+    def reads(self) -> list[Storage]:
+        return [operand.storage for operand in self.operands if isinstance(operand, Tile)]
+
+    @property
+    def writes(self) -> Storage | None:
+        return self.result.storage if isinstance(self.result, Tile) else None
+
+    @property
+    def view(self) -> View:
+        return next(operand for operand in self.operands if isinstance(operand, View))
+
+
+class If:
+    def __init__(self, condition: Value, place: Place) -> None:
+        self.condition = condition
+        self.place = place
+        self.then: Block = []
+        self.otherwise: Block = []
+
+
+class Loop:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.body: Block = []
+
+
+class Region:
+    def __init__(self) -> None:
+        self.body: Block = []
+
+
+class Exit:
+    """Goes to the end of an enclosing region. Always last in its block."""
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+
+
+Block: TypeAlias = list[Op | If | Loop | Region | Exit]
+
+
+class Program(NamedTuple):
+    kernel: Kernel
+    tensors: list[Tensor]
+    body: Block
+
+
+def operations(block: Block) -> Iterator[Op]:
+    """Every operation, in the order of the source."""
+    for node in block:
+        if isinstance(node, Op):
+            yield node
+        elif isinstance(node, If):
+            yield from operations(node.then)
+            yield from operations(node.otherwise)
+        elif not isinstance(node, Exit):
+            yield from operations(node.body)

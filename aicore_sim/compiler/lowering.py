@@ -1,0 +1,179 @@
+"""From placed IR to LLVM's text: control flow, checks, and what every instruction's code needs."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from aicore_sim import abi
+from aicore_sim.compiled import Site
+from aicore_sim.compiler import ir
+from aicore_sim.compiler.element_types import I64, U32, DType
+from aicore_sim.compiler.llvm_text import Function, Module, Reg, Variable
+from runtime.records import Record, fields
+from runtime.settings import Settings
+
+VECTOR_BYTES = 64  # LLVM splits such a vector where the processor's are shorter
+_fields = functools.cache(fields)
+
+
+def offset_of(record: type[Record], field: str) -> int:
+    return _fields(record)[field].offset
+
+
+def lanes_for(tiles: Sequence[ir.Tile], columns: int, limit: int | None = None) -> int:
+    """The most lanes with which whole vectors cover the columns and stay inside each padded row."""
+    widest = max(4 if tile.dtype.is_float else tile.dtype.size for tile in tiles)
+    room = min(tile.storage.pitch // tile.dtype.size for tile in tiles)
+    lanes = limit or VECTOR_BYTES // widest
+    while lanes > 1 and (-(-columns // lanes) * lanes > room or lanes >= 2 * columns):
+        lanes //= 2
+    return lanes
+
+
+class Lowering:
+    def __init__(self, program: ir.Program, settings: Settings, features: frozenset[str]) -> None:
+        self.program = program
+        self.settings = settings
+        self.code = Function(Module(features), abi.KERNEL_ENTRY, 1, exported=True)
+        self.sites: list[Site] = []
+        cached = [op for op in ir.operations(program.body) if op.instruction.cached]
+        # The tensors that are reached through the data cache, and whether to write them.
+        self.cached_tensors = dict.fromkeys((op.view.tensor for op in cached), False)
+        self.cached_tensors.update((op.view.tensor, True) for op in cached if not op.result)
+        self._values: dict[ir.Value, Reg] = {}
+        self._variables: dict[ir.Value, Variable] = {}
+        self._ends: dict[ir.Region, str] = {}
+        self._invariants: dict[tuple[str, int], Reg] = {}
+        self.core = self.argument(abi.CORE_CONTEXT_SLOT)
+
+    def text(self) -> str:
+        """The whole kernel."""
+        self.block(self.program.body)
+        if any(self.cached_tensors.values()):
+            self.service(abi.CACHE_WRITE_BACK)
+        self.code.line("ret void")
+        return self.code.module.text()
+
+    def block(self, block: ir.Block) -> None:
+        for node in block:
+            getattr(self, f"_{type(node).__name__}")(node)
+
+    def _Op(self, op: ir.Op) -> None:
+        result = op.instruction.lower(self, op)
+        if result is not None:
+            self._values[op.result] = result
+
+    def _If(self, node: ir.If) -> None:
+        condition = self.reg(node.condition)
+        self.code.either(
+            condition, lambda: self.block(node.then), lambda: self.block(node.otherwise)
+        )
+
+    def _Region(self, node: ir.Region) -> None:
+        self._ends[node] = self.code.label()
+        self.block(node.body)
+        self.code.begin(self._ends[node])
+
+    def _Exit(self, node: ir.Exit) -> None:
+        self.code.jump(self._ends[node.region])
+
+    def _Loop(self, node: ir.Loop) -> None:
+        start = self.code.label()
+        self.code.begin(start)
+        self.block(node.body)
+        self.poll(node.place)
+        self.code.jump(start)
+
+    def poll(self, place: ir.Place) -> None:
+        attention = self.code.load_atomic(self.core + offset_of(abi.CoreContext, "attention"), I64)
+        with self.code.when(attention.differs(0), rarely=True):
+            self.service(abi.POLL, self.site(place, "timeout", "it was still in this loop."))
+
+    # Scalars
+
+    def reg(self, x: ir.Index) -> Reg:
+        if isinstance(x, int):
+            return self.code.constant(x)
+        if x.constant is not None:
+            return self.code.constant(x.constant, x.dtype)
+        return self._variable(x).get() if x.is_variable else self._values[x]
+
+    def assign(self, variable: ir.Value, value: Reg) -> None:
+        self._variable(variable).set(value)
+
+    def _variable(self, value: ir.Value) -> Variable:
+        if value not in self._variables:
+            self._variables[value] = Variable(self.code, value.dtype)
+        return self._variables[value]
+
+    # The arguments and the core
+
+    def invariant(self, base: Reg, offset: int, dtype: DType = I64) -> Reg:
+        """An integer field that stays the same while the kernel runs, read once, as an int64."""
+        key = base.name, offset
+        if key not in self._invariants:
+            with self.code.at_entry():
+                self._invariants[key] = self.code.load(base + offset, dtype).to(I64)
+        return self._invariants[key]
+
+    def argument(self, slot: int) -> Reg:
+        return self.invariant(self.code.parameters[0], slot * 8)
+
+    def core_field(self, name: str) -> Reg:
+        return self.invariant(self.core, offset_of(abi.CoreContext, name))
+
+    def descriptor(self, tensor: ir.Tensor, field: str, axis: int | None = None) -> Reg:
+        base, offset = self.argument(tensor.slot), offset_of(abi.TensorDescriptor, field)
+        if axis is None:
+            return self.invariant(base, offset)
+        return self.invariant(base, offset + axis * U32.size, U32)
+
+    def service(self, name: str, *operands: Reg) -> None:
+        self.code.call_void(name, [self.core, *operands])
+
+    def site(self, place: ir.Place, kind: str, template: str) -> Reg:
+        self.sites.append(Site(kind, place.source, template, place.calls))
+        return self.code.constant(len(self.sites) - 1)
+
+    def fail(self, place: ir.Place, kind: str, template: str, values: Sequence[Reg]) -> None:
+        assert len(values) <= abi.FAULT_VALUES
+        first = offset_of(abi.CoreContext, "fault_values")
+        for number, value in enumerate(values):
+            self.code.store(self.core + (first + number * 8), value)
+        self.service(abi.FAIL, self.site(place, kind, template))
+        self.code.leave("unreachable")
+
+    # Tiles
+
+    def address(self, tile: ir.Tile, row: Reg | int = 0, column: Reg | int = 0) -> Reg:
+        storage = tile.storage
+        start = self.core_field(storage.memory.lower()) + storage.address
+        return start + row * storage.pitch + column * storage.dtype.size
+
+    def read(self, operand: Any, row: Reg | int, column: Reg | int, lanes: int) -> Reg:
+        """Lanes of a tile's row. A scalar, a lone row or a lone column is broadcast."""
+        if not isinstance(operand, ir.Tile):
+            return self.reg(operand).spread(lanes)
+        rows, columns = operand.shape
+        address = self.address(operand, 0 if rows == 1 else row, 0 if columns == 1 else column)
+        return self.code.load(address, operand.dtype, 1 if columns == 1 else lanes).spread(lanes)
+
+    def write(self, tile: ir.Tile, row: Reg | int, column: Reg | int, value: Reg) -> None:
+        self.code.store(self.address(tile, row, column), value)
+
+    @contextlib.contextmanager
+    def over(
+        self, extents: Sequence[ir.Index], lanes: int, rows: int = 1
+    ) -> Iterator[tuple[Reg, Reg]]:
+        """Loop over rows and columns, in blocks of `rows` by `lanes`."""
+        height, width = map(self.reg, extents)
+        with self.code.loop(height, rows) as row, self.code.loop(width, lanes) as column:
+            yield row, column
+
+    def valid_lanes(self, tile: ir.Tile, column: Reg, lanes: int) -> Reg:
+        """Which of the lanes from this column on are in the tile's valid region."""
+        width = tile.valid[1]
+        if isinstance(width, int) and width % lanes == 0:
+            return self.code.constant(0).equals(0).spread(lanes)
+        return self.code.vector(range(lanes), U32) < (self.reg(width) - column).to(U32)

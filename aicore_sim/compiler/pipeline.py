@@ -1,0 +1,131 @@
+"""The compiler's steps, in order."""
+
+import functools
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from aicore_sim import abi
+from aicore_sim.compiled import TENSOR_KINDS, Capture, CompiledKernel, TensorUse
+from aicore_sim.compiler import ir
+from aicore_sim.compiler.builder import Builder
+from aicore_sim.compiler.element_types import BY_NAME
+from aicore_sim.compiler.instructions import launch
+from aicore_sim.compiler.lowering import Lowering
+from aicore_sim.compiler.memory_plan import place_tiles
+from aicore_sim.compiler.statements import FunctionReader
+from aicore_sim.compiler.surroundings import Surroundings
+from aicore_sim.lang import Kernel
+from runtime import disk_cache, machine_code
+from runtime.errors import invalid_args
+from runtime.settings import Settings
+
+
+def compile_kernel(kernel: Kernel, arguments: Sequence[Any], settings: Settings) -> CompiledKernel:
+    """Specialise a kernel.
+
+    `arguments` has a `TensorSpec` for each tensor, the value of each `pl.Const`, and None for
+    each run-time scalar.
+    """
+    try:
+        program, captures = read_kernel(kernel, arguments, settings)
+        place_tiles(program, settings.chip)
+        lowering = Lowering(program, settings, _host_features())
+        text = lowering.text()
+    except RecursionError:
+        raise kernel.error(
+            "it nests too deeply to compile. Split its longest expression."
+        ) from None
+    uses = (
+        TensorUse(
+            tuple(n if axis in t.fixed_axes else None for axis, n in enumerate(t.sample_shape)),
+            scalar_stores=lowering.cached_tensors.get(t, False),
+        )
+        for t in program.tensors
+    )
+    return CompiledKernel(
+        code=_object_code(text),
+        tensors=tuple(uses),
+        sites=tuple(lowering.sites),
+        sync_start=any(op.instruction.waits_for_blocks for op in ir.operations(program.body)),
+        captures=captures,
+    )
+
+
+def read_kernel(
+    kernel: Kernel, arguments: Sequence[Any], settings: Settings
+) -> tuple[ir.Program, tuple[Capture, ...]]:
+    """The kernel's IR, before its tiles have addresses, and the constants that it took."""
+    b = Builder(kernel, settings)
+    surroundings = Surroundings(b)
+    tensors: list[ir.Tensor] = []
+    names: dict[str, Any] = {}
+    scalar_slot = sum(parameter.kind in TENSOR_KINDS for parameter in kernel.parameters)
+    for (name, kind), argument in zip(kernel.parameters, arguments, strict=True):
+        if kind in TENSOR_KINDS:
+            if argument.dtype.name not in BY_NAME:
+                raise b.error(f"`{name}` is {argument.dtype}, which kernels cannot work on.")
+            tensors.append(ir.Tensor(name, len(tensors), kind, argument))
+            names[name] = launch.tensor_argument(b, tensors[-1])
+        elif kind == "const":
+            if not _is_const(argument):
+                raise invalid_args(
+                    f"`{name}` of `{kernel.name}` is a `pl.Const`, which takes a number, string, "
+                    f"dtype or tuple of those, not a {type(argument).__name__}.\n{b.place.quoted()}"
+                )
+            names[name] = surroundings.constant(argument, name)
+        else:
+            names[name] = launch.scalar_argument(b, kind, scalar_slot)
+            scalar_slot += 1
+    FunctionReader(b, surroundings, kernel).read_body(names)
+    return ir.Program(kernel, tensors, [b.whole_kernel]), tuple(surroundings.captures.values())
+
+
+def _is_const(x: Any) -> bool:
+    if isinstance(x, tuple):
+        return all(map(_is_const, x))
+    if isinstance(x, type):
+        return issubclass(x, np.generic) or x in (int, float, bool)
+    return isinstance(x, int | float | str | np.generic | np.dtype | None)
+
+
+@functools.cache
+def _host_features() -> frozenset[str]:
+    flags = machine_code.host_cpu()[1].split(",")
+    return frozenset([platform.machine(), *(flag[1:] for flag in flags if flag.startswith("+"))])
+
+
+@functools.cache
+def _back_end() -> object:
+    files = [Path(__file__), Path(machine_code.__file__)]
+    return disk_cache.sources_digest(files), machine_code.toolchain()
+
+
+def _object_code(text: str) -> bytes:
+    # The steps before this one take a millisecond or two, and always run. So the key is their
+    # output, which no edit to a kernel, a helper, a constant or the compiler can slip past.
+    name = disk_cache.key("kernel", text, _back_end())
+    code = disk_cache.fetch(name)
+    if code is None:
+        code = generate_code(text, machine_code.target_machine(level=1))
+        disk_cache.store(name, code)
+    return code
+
+
+def generate_code(text: str, machine: llvm.TargetMachine) -> bytes:
+    """The text is already vector code, so a few cheap passes are all that it needs."""
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_sccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return machine_code.emit_object(module, machine, abi.SERVICES)
