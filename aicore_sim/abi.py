@@ -8,7 +8,7 @@ padding, or after their end.
 
 from typing import Annotated
 
-from runtime.limits import MAX_RANK
+from runtime.limits import FAULT_VALUES, MAX_RANK
 from runtime.records import (
     CACHE_LINE,
     I32,
@@ -28,7 +28,6 @@ ARG_SLOTS = 50
 LOCAL_CONTEXT_SLOT = 48
 CORE_CONTEXT_SLOT = 49
 
-FAULT_VALUES = 12
 SCRATCH_BYTES = 4 << 20
 STACK_BYTES = 8 << 20
 

@@ -1,1 +1,42 @@
-"""Devices, tensors and the commands that run programs on them."""
+"""Ringside's host side: open a `Device`, make tensors, submit kernels."""
+
+import importlib
+
+TYPE_CHECKING = False  # importing `typing` for this would slow every command's start
+if TYPE_CHECKING:
+    from orchestrator.device import Device
+    from orchestrator.launch.launcher import Task
+    from orchestrator.tensor import Tensor
+    from runtime.errors import (
+        CompileError,
+        DeviceLostError,
+        RingsideError,
+        TaskError,
+        UsageError,
+    )
+
+__all__ = [
+    "CompileError",
+    "Device",
+    "DeviceLostError",
+    "RingsideError",
+    "Task",
+    "TaskError",
+    "Tensor",
+    "UsageError",
+]
+
+_HOMES = {
+    "Device": "orchestrator.device",
+    "Task": "orchestrator.launch.launcher",
+    "Tensor": "orchestrator.tensor",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use, so that commands which need no device need no numpy either."""
+    if name == "testing":
+        return importlib.import_module("orchestrator.testing")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES.get(name, "runtime.errors")), name)

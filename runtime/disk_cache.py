@@ -1,10 +1,11 @@
 """The disposable store of compiled code, in the user's cache folder."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -49,3 +50,13 @@ def store(name: str, content: bytes) -> None:
     except OSError:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+@contextlib.contextmanager
+def exclusively(name: str) -> Iterator[None]:
+    """Keep other processes from making the same thing, if the folder allows a lock."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(open(folder() / f"{name}.lock", "w")), fcntl.LOCK_EX)
+        yield

@@ -1,5 +1,6 @@
 """The element types of tensors, numbered as in simpler's tensor descriptor."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -28,3 +29,9 @@ def as_dtype(description: Any) -> np.dtype:
         import ml_dtypes  # noqa: F401  (teaches numpy the names)
     dtype: np.dtype = np.dtype(description)
     return dtype
+
+
+@functools.cache
+def dtype_code(dtype: np.dtype) -> int:
+    """Cached, because numpy takes microseconds to work out a dtype's name."""
+    return DTYPE_CODES[dtype.name]

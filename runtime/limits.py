@@ -12,3 +12,4 @@ MAX_WORKERS = MAX_CLUSTERS
 MAX_TASK_WINDOW = 1 << 20
 MAX_BUFFERS = 1 << 22
 MAX_CALLABLES = 1 << 16
+FAULT_VALUES = 12  # that a failed check can show in its message

@@ -1,8 +1,9 @@
 """From LLVM IR to object bytes, and from object bytes to function addresses in this process."""
 
+import ctypes
 import functools
 import struct
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -72,3 +73,8 @@ class LoadedObject:
         if not address:
             raise LookupError(f"the object code has no function {function}")
         return address
+
+    def function(self, name: str, arguments: int) -> Callable[..., int]:
+        """A function of integers and addresses. Other Python threads run while it does."""
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)
+        return prototype(self.address(name))

@@ -16,6 +16,7 @@ From Python, a pointer field is a plain address, and a `Shared` field has no ord
 """
 
 import ctypes
+import functools
 import sys
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar, get_args, get_origin
 
@@ -80,7 +81,7 @@ def record(cls: type[R]) -> type[R]:
             offset += gap
 
     for name, annotation in cls.__annotations__.items():
-        target, notes = _parse(annotation)
+        target, notes = parse_annotation(annotation)
         inline = next((note for note in notes if isinstance(note, Inline)), None)
         storage = _storage(target, inline)
         alignment = CACHE_LINE if OWN_LINE in notes else ctypes.alignment(storage)
@@ -95,6 +96,7 @@ def record(cls: type[R]) -> type[R]:
     return cls
 
 
+@functools.cache
 def fields(cls: type[Record]) -> dict[str, Field]:
     """The record's fields, with pointers to later records resolved."""
     names = vars(sys.modules[cls.__module__])
@@ -112,12 +114,13 @@ def round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
 
 
-def _parse(annotation: Any) -> tuple[Any, list[Any]]:
+def parse_annotation(annotation: Any) -> tuple[Any, list[Any]]:
+    """What a field holds or points at (see `Field.target`), and the notes attached to it."""
     base, *notes = get_args(annotation) if get_origin(annotation) is Annotated else [annotation]
     if base is int:
         return notes[0], notes
     if get_origin(base) is Array:
-        return ArrayOf(_parse(get_args(base)[0])[0]), notes
+        return ArrayOf(parse_annotation(get_args(base)[0])[0]), notes
     return base, notes
 
 

@@ -1,0 +1,1 @@
+"""An AICore worker's native code: the dispatch loop, its cores' fibers, and what kernels call."""

@@ -1,0 +1,117 @@
+"""The ways in which a running kernel stops: failing, yielding, and waiting for other blocks."""
+
+from aicore_sim.core.data_cache import core_cache_invalidate, core_cache_write_back
+from aicore_sim.core.fibers import fiber_switch
+from aicore_sim.core.state import Core, Worker
+from runtime.board import (
+    ABANDONED,
+    BARRIER_BROKEN,
+    CHECK_FAILED,
+    FINISHED,
+    NO_BLOCK,
+    SUSPENDED,
+    TIMED_OUT,
+    Board,
+)
+from runtime.limits import FAULT_VALUES
+from runtime.native.functions import export, native
+from runtime.native.pointers import at, field_address, words_at
+from runtime.native.system import atomic_add, cpu_ns, process_word
+from runtime.native.waiting import ring
+
+_TICKS_BEFORE_SHARING = 5  # a block that has run this long lets the worker's other cores run too
+
+
+@export
+def on_timer_tick() -> None:
+    """The handler of a timer that counts the worker's CPU time, so an idle worker has no ticks."""
+    worker = at(Worker, words_at(process_word())[0])
+    if not worker:
+        return
+    now = cpu_ns()
+    core = at(Core, worker.running)
+    if core:
+        atomic_add(field_address(core.submission, "run_ns"), now - worker.last_tick_ns)
+        core.context.attention = True
+    worker.last_tick_ns = now
+
+
+@export
+def core_fail(core: Core, site: int) -> None:
+    fault = core.status.fault
+    fault.site = site
+    for index in range(FAULT_VALUES):
+        fault.values[index] = core.context.fault_values[index]
+    _stop(core, CHECK_FAILED)
+
+
+@export
+def core_poll(core: Core, site: int) -> None:
+    worker = core.worker
+    core.context.attention = False
+    core.status.fault.site = site
+    _stop_if_overdue(core)
+    core.ticks += 1
+    if core.ticks < _TICKS_BEFORE_SHARING:
+        return
+    # A lower block gets this long to fail too, so that the same one is reported on every run.
+    if core.submission.failed_block != NO_BLOCK:
+        _stop(core, ABANDONED)
+    # Lines do not stay cached for ever, so a loop that waits for another core's store ends.
+    core_cache_invalidate(core.context)
+    if not core.held or worker.suspended_count or worker.link.issued != worker.taken:
+        _leave(core, SUSPENDED)
+
+
+@export
+def core_sync_all(core: Core, site: int) -> None:
+    submission, fault = core.submission, core.status.fault
+    fault.site = site
+    _stop_if_overdue(core)
+    core.barriers_passed += 1
+    everyone = core.barriers_passed * submission.blocks
+    if atomic_add(field_address(submission, "arrivals"), 1) + 1 == everyone:
+        wake_workers(core.worker.board)
+        return
+    core.awaited_arrivals = everyone
+    _leave(core, SUSPENDED)
+    core.awaited_arrivals = 0
+    exits = submission.exits  # read first: a block that passed this barrier arrived before it left
+    if submission.arrivals < everyone:
+        fault.values[0] = core.barriers_passed
+        _stop(core, BARRIER_BROKEN if exits else ABANDONED)
+
+
+@native
+def can_resume(core: Core) -> bool:
+    submission = core.submission
+    hopeless = submission.exits != 0 or submission.failed_block != NO_BLOCK
+    return hopeless or submission.arrivals >= core.awaited_arrivals
+
+
+@native
+def wake_workers(board: Board) -> None:
+    for index in range(board.workers):
+        ring(board.links[index].bell)
+
+
+@native
+def _stop_if_overdue(core: Core) -> None:
+    if 0 < core.worker.board.timeout_ns < core.submission.run_ns:
+        _stop(core, TIMED_OUT)
+
+
+@native
+def _stop(core: Core, outcome: int) -> None:
+    """Leave the kernel for good."""
+    # Left dirty, these lines would land later, on memory that has another owner by then.
+    core_cache_write_back(core.context)
+    core.status.fault.cause = outcome
+    _leave(core, outcome)
+
+
+@native
+def _leave(core: Core, outcome: int) -> None:
+    core.outcome = outcome
+    fiber_switch(field_address(core, "stack_pointer"), core.worker.stack_pointer)
+    core.outcome = FINISHED

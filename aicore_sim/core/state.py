@@ -1,0 +1,47 @@
+"""A worker's private records."""
+
+from typing import Annotated
+
+from aicore_sim.abi import ARG_SLOTS, CoreContext, LocalContext, TensorDescriptor
+from runtime.board import CORES_PER_CLUSTER, Board, CoreStatus, Link, Submission
+from runtime.limits import MAX_CLUSTERS, MAX_TENSORS
+from runtime.records import I64, OWN_LINE, Array, Inline, Record, Shared, record
+
+
+@record
+class Core(Record):
+    context: Annotated[CoreContext, Inline()]  # first, so that a kernel's pointer to it is a Core
+    worker: "Worker"
+    index: I64
+    status: CoreStatus
+    stack_top: I64  # 0 until the core is first used
+    stack_pointer: I64  # while it is suspended
+    # The block that it runs.
+    submission: Submission
+    outcome: I64
+    held: I64  # the AICPU knows that it is busy, and names other cores
+    ticks: I64
+    barriers_passed: I64
+    awaited_arrivals: I64  # at `sync_all`; 0 if it only waits for its turn
+    next_suspended: "Core"
+    local: Annotated[LocalContext, Inline()]
+    args: Annotated[Array[I64], Inline(ARG_SLOTS)]
+    tensors: Annotated[Array[TensorDescriptor], Inline(MAX_TENSORS), OWN_LINE]
+
+
+@record
+class Worker(Record):
+    board: Board
+    link: Link
+    entries: Array[I64]  # each callable's function pointer, or 0 until `load` has been called
+    load: I64
+    epoch: I64
+    taken: I64
+    reported: I64
+    stack_pointer: I64  # of the dispatch loop, while a core runs
+    running: Shared  # that core's address, for the timer's signal handler
+    last_tick_ns: I64
+    first_suspended: Core
+    last_suspended: Core
+    suspended_count: I64
+    cores: Annotated[Array[Core], Inline(MAX_CLUSTERS * CORES_PER_CLUSTER), OWN_LINE]

@@ -1,0 +1,20 @@
+"""Where the user's program made a call, kept cheaply until an error needs the line."""
+
+import sys
+from types import CodeType
+
+from runtime.errors import SourceLine
+
+CallSite = tuple[CodeType, int]  # the code, and the offset of its current instruction
+
+
+def caller() -> CallSite:
+    """The site that called the function that calls this."""
+    frame = sys._getframe(2)
+    return frame.f_code, frame.f_lasti
+
+
+def source_of(site: CallSite) -> SourceLine:
+    code, offset = site
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end and line)
+    return SourceLine(code.co_filename, next(lines, code.co_firstlineno))

@@ -1,0 +1,45 @@
+"""`python -m orchestrator COMMAND`. Each command is a module with `configure` and `execute`.
+
+The status is 0, 1 for a failed program, 2 for bad usage, or 130 after Ctrl-C.
+"""
+
+import argparse
+import importlib
+import sys
+
+FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
+
+_COMMANDS = {
+    "run": "run a program's main(dev), or a bundled example",
+    "examples": "list the bundled examples, or copy one out to edit",
+}
+
+
+class BadUsage(Exception):
+    """The command line asks for something that cannot be done."""
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m orchestrator",
+        description="Ringside: a task runtime and checking simulator for Ascend-style NPUs.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if argv[:1] == [name]:  # the others' imports would only slow this one down
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.configure(command)
+    # What follows `--` belongs to the user's program, and argparse must not read it.
+    split = argv.index("--") if "--" in argv else len(argv)
+    options = parser.parse_args(argv[:split])
+    options.program_arguments = argv[split + 1 :]
+    try:
+        status: int = module.execute(options)
+    except BadUsage as error:
+        print(f"{parser.prog} {options.command}: error: {error}", file=sys.stderr)
+        return BAD_USAGE
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return INTERRUPTED
+    return status

@@ -1,0 +1,213 @@
+"""The host's hold on a device: its memory, its processes, and waiting for its progress."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import mmap
+import os
+import signal
+import subprocess
+import threading
+import time
+import weakref
+from typing import IO
+
+from orchestrator.launch.layouts import LaunchState
+from orchestrator.native_code import native_code
+from runtime import global_memory
+from runtime.allocator import Allocator
+from runtime.board import (
+    MAX_SUBMISSION_BYTES,
+    NEVER,
+    RING_BYTES_PER_TASK,
+    Board,
+    Callable,
+    Failure,
+)
+from runtime.errors import DeviceLostError, UsageError, format_bytes, invalid_args
+from runtime.global_memory import ARENA_START, GlobalMemory
+from runtime.machine_code import LoadedObject
+from runtime.processes import start_module
+from runtime.records import CACHE_LINE, fields, round_up
+from runtime.settings import Settings
+
+# A wait wakes this often, to notice a signal that came just before it slept or a dead supervisor.
+_NAP_SECONDS = 0.05
+_SHUTDOWN_SECONDS = 0.5
+_CODE_BYTES = 1 << 30  # of the arena, beyond `gm_bytes`
+_serials = itertools.count(1)
+_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+@functools.cache
+def host_code() -> LoadedObject:
+    return LoadedObject(native_code().host)
+
+
+class Connection:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.lock = threading.RLock()  # for everything but `enqueue`, which the GIL makes atomic
+        self.failures: list[Failure] = []  # in the order that the AICPU numbered them
+        self._closed_because = "the device is closed"
+        # Twice the capacity, so that gaps between buffers do not make a device look full.
+        arena_bytes = round_up(2 * settings.gm_bytes, 1 << 20) + _CODE_BYTES
+        self.allocator = Allocator(ARENA_START, ARENA_START + arena_bytes)
+        self.state = LaunchState(serial=next(_serials), open=True)
+        self._start_processes(arena_bytes)
+        try:
+            self.board = self.memory.board
+            self.state.board = self.memory.address  # type: ignore[assignment]
+            self._fill_board(arena_bytes)
+            with contextlib.suppress(BrokenPipeError):  # the first wait will report it
+                self._lifeline.write(b"!")
+            self._wait = host_code().function("wait_until", 4)
+            self._load_acquire = host_code().function("load_acquire", 1)
+        except BaseException:
+            self.close()
+            raise
+        _connections.add(self)
+
+    def _start_processes(self, arena_bytes: int) -> None:
+        """First of all, so that the supervisor's imports overlap with the host's own work."""
+        with contextlib.ExitStack() as inherited:
+            try:
+                file = global_memory.create_file(arena_bytes)
+                inherited.callback(os.close, file)
+                self.memory = GlobalMemory(file)
+                listening, holding = os.pipe()
+                inherited.callback(os.close, listening)
+                self._lifeline = os.fdopen(holding, "wb", buffering=0)
+                self.supervisor = start_module(
+                    "aicore_sim.supervisor",
+                    file,
+                    listening,
+                    pass_fds=(file, listening),
+                    stdout=subprocess.DEVNULL,
+                )
+            except OSError as error:
+                raise UsageError(
+                    "out-of-memory",
+                    f"cannot open a device with {format_bytes(self.settings.gm_bytes)} of GM: "
+                    f"{error}. Raise this process's limits (`ulimit -a`), or lower `gm_bytes`.",
+                ) from None
+        self._shut_down = weakref.finalize(
+            self, _shut_down, self.state, self._lifeline, self.supervisor, self.memory
+        )
+
+    def _fill_board(self, arena_bytes: int) -> None:
+        board, settings, chip = self.board, self.settings, self.settings.chip
+        board.clusters, board.workers = chip.clusters, settings.workers
+        board.task_window, board.failure_slots = settings.task_window, 2 * settings.task_window
+        ring_bytes = max(settings.task_window * RING_BYTES_PER_TASK, 8 * MAX_SUBMISSION_BYTES)
+        board.ring_bytes = 1 << (ring_bytes - 1).bit_length()
+        timeout_ns = min(settings.task_timeout * 1e9, NEVER)
+        board.timeout_ns = max(int(timeout_ns), 1) if timeout_ns else 0
+        board.shadow_distance = arena_bytes
+        board.skip_invalidate = settings.faults.skip_invalidate
+        for size in ("ub_bytes", "l1_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes"):
+            setattr(board, size, getattr(chip, size))
+        board.wake_host_at, board.granted_access = NEVER, -1
+        self.place_code(board.aicpu_code, native_code().aicpu)
+        self.place_code(board.worker_code, native_code().worker)
+
+    def place_code(self, record: Callable, code: bytes) -> None:
+        offset = self.allocator.take(round_up(len(code), CACHE_LINE))
+        if offset is None:
+            raise UsageError("out-of-memory", "GM has no room for another kernel's code")
+        self.memory.write(offset, code)
+        record.code_offset, record.code_bytes = offset, len(code)
+
+    def close(self) -> None:
+        self._shut_down()
+
+    def check_open(self) -> None:
+        if not self.state.open:
+            raise invalid_args(self._closed_because)
+        if self.board.lost:
+            raise self._lost()
+
+    def retired(self) -> int:
+        return self._acquire("retired")
+
+    def wait_until(self, retired: int, timeout: float | None = None, access: int = NEVER) -> bool:
+        """Wait for every task below `retired`, or for the host access `access` to be granted."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        nap_ns = int(min(timeout or _NAP_SECONDS, _NAP_SECONDS) * 1e9)
+        while not self._wait(self.memory.address, retired, access, nap_ns):
+            self.check_open()
+            if self.supervisor.poll() is not None:
+                self.board.lost = True
+                raise self._lost()
+            if deadline is not None and time.monotonic() >= deadline:
+                return False
+        return True
+
+    def make_room(self) -> None:
+        """Block until the ring takes another task."""
+        state, board = self.state, self.board
+        while True:
+            self.check_open()
+            retired = self.retired()
+            retired_bytes = self._acquire("retired_bytes")
+            self.collect_failures()
+            state.task_limit = retired + board.task_window
+            state.byte_limit = retired_bytes + board.ring_bytes - MAX_SUBMISSION_BYTES
+            if state.submitted < state.task_limit and state.submitted_bytes <= state.byte_limit:
+                return
+            # Waiting for many slots saves a wake-up for each. The timeout settles for fewer.
+            self.wait_until(retired + 1 + (state.submitted - retired) // 4, _NAP_SECONDS)
+
+    def collect_failures(self) -> None:
+        """Copy new failures out of their ring."""
+        board = self.board
+        if board.failure_count != len(self.failures):
+            with self.lock:
+                for number in range(len(self.failures), self._acquire("failure_count")):
+                    failure = board.failures[number % board.failure_slots]
+                    self.failures.append(Failure.from_buffer_copy(failure))
+
+    def _acquire(self, field: str) -> int:
+        return self._load_acquire(self.memory.address + fields(Board)[field].offset)
+
+    def _lost(self) -> DeviceLostError:
+        return DeviceLostError(
+            "device-lost",
+            f"device {self.settings.id} lost its AICPU (pid {self.board.aicpu_pid}) or the process "
+            "that watches over it, perhaps to `kill` or to a lack of memory. Open a new Device.",
+        )
+
+    def disown(self) -> None:
+        """In a forked child: leave the device to the parent, and do not keep it alive."""
+        self._shut_down.detach()
+        self._lifeline.close()
+        self.lock = threading.RLock()  # a thread that the child does not have may hold the old one
+        self.state.open = False
+        self._closed_because = "the device belongs to the parent process; open one after the fork"
+
+
+def _shut_down(
+    state: LaunchState,
+    lifeline: IO[bytes],
+    supervisor: subprocess.Popen[bytes],
+    memory: GlobalMemory,
+) -> None:
+    state.open = False
+    lifeline.close()
+    try:
+        supervisor.wait(_SHUTDOWN_SECONDS)
+    except subprocess.TimeoutExpired:
+        os.killpg(supervisor.pid, signal.SIGKILL)
+        supervisor.wait()
+    # Tensors keep the mapping alive, but need not keep its pages.
+    start = round_up(fields(Board)["cores"].offset, mmap.PAGESIZE)
+    memory.discard(start, ctypes.sizeof(memory.bytes) - start)
+
+
+def _after_fork() -> None:
+    for connection in _connections:
+        connection.disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)

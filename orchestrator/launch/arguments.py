@@ -1,0 +1,102 @@
+"""Checks a submit that native code declined, and puts its arguments in the form that it accepts."""
+
+import contextlib
+import numbers
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from aicore_sim.compiled import TENSOR_KINDS, Parameter, TensorSpec
+from aicore_sim.lang import Kernel
+from orchestrator.call_site import source_of
+from orchestrator.connection import Connection
+from orchestrator.tensor import Tensor
+from runtime.errors import UsageError, invalid_args
+from runtime.limits import MAX_BLOCKS
+
+# Converting these runs no Python code, so native code may do it.
+INT_TYPES = {int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
+FLOAT_TYPES = {float, np.float16, np.float32, np.float64, *INT_TYPES}
+
+
+def check_tensor(connection: Connection, tensor: Tensor, role: str) -> None:
+    allocation = tensor._allocation
+    home = allocation.transfers.connection
+    if home is not connection:
+        state = "another" if home.state.open else "a closed"
+        raise invalid_args(
+            f"{role} belongs to {state} device. Copy it across with `dev.tensor(t.numpy())` while "
+            "its own device is open.\n" + source_of(allocation.site).quoted("made at")
+        )
+    if allocation.scope and allocation.scope.ended:
+        assert allocation.scope.site
+        raise UsageError(
+            "use-after-scope",
+            f"{role} is a temporary whose scope has ended, so its memory may have a new owner. "
+            "Allocate it in an outer scope, or with `dev.empty`.\n"
+            f"{source_of(allocation.site).quoted('allocated at')}\n"
+            f"{source_of(allocation.scope.site).quoted('in the scope opened at')}",
+        )
+
+
+def checked_arguments(connection: Connection, kernel: Kernel, args: Sequence[Any]) -> list[Any]:
+    parameters, defaults = kernel.parameters, kernel.defaults
+    missing = len(parameters) - len(args)
+    if not 0 <= missing <= len(defaults):
+        names = ", ".join(parameter.name for parameter in parameters)
+        raise invalid_args(
+            f"kernel `{kernel.name}` takes {len(parameters)} arguments ({names}), not {len(args)}"
+        )
+    values = [*args, *defaults[len(defaults) - missing :]]
+    return [
+        _checked(connection, kernel, parameter, value)
+        for parameter, value in zip(parameters, values, strict=True)
+    ]
+
+
+def _checked(connection: Connection, kernel: Kernel, parameter: Parameter, value: Any) -> Any:
+    role = f"argument `{parameter.name}` of kernel `{kernel.name}`"
+    if parameter.kind in TENSOR_KINDS:
+        if type(value) is not Tensor:
+            hint = "; copy it to GM with `dev.tensor`" * isinstance(value, np.ndarray)
+            raise invalid_args(f"{role} must be a Tensor, not {_described(value)}{hint}")
+        check_tensor(connection, value, role)
+        return value
+    if parameter.kind == "const":
+        return value
+    if parameter.kind == "bool":
+        if not isinstance(value, bool | np.bool_):
+            raise invalid_args(f"{role} must be True or False, not {_described(value)}")
+        return bool(value)
+    if parameter.kind == "int":
+        if not isinstance(value, numbers.Integral) or not -(1 << 63) <= int(value) < 1 << 63:
+            raise invalid_args(f"{role} must be an int that fits 64 bits, not {_described(value)}")
+        return int(value)
+    if isinstance(value, numbers.Real | np.generic) and not isinstance(value, np.complexfloating):
+        with contextlib.suppress(OverflowError, TypeError, ValueError):
+            return float(value)
+    raise invalid_args(f"{role} must be a float, not {_described(value)}")
+
+
+def specs_of(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
+    """The arguments as the compiler takes them."""
+    return [
+        TensorSpec(value.dtype, value.shape or (1,))
+        if parameter.kind in TENSOR_KINDS
+        else (value if parameter.kind == "const" else None)
+        for parameter, value in zip(kernel.parameters, args, strict=True)
+    ]
+
+
+def checked_blocks(blocks: Any) -> int:
+    whole = isinstance(blocks, numbers.Integral) and not isinstance(blocks, bool)
+    if not whole or not 1 <= blocks <= MAX_BLOCKS:
+        raise invalid_args(f"`blocks` must be from 1 to {MAX_BLOCKS:,}, not {_described(blocks)}")
+    return int(blocks)
+
+
+def _described(value: Any) -> str:
+    small = isinstance(value, float | str | None) or (isinstance(value, int) and abs(value) < 1e40)
+    return reprlib.repr(value) if small else f"this {type(value).__name__}"

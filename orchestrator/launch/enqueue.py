@@ -1,0 +1,258 @@
+"""The host's native code: writing a task into the ring, and waiting for the AICPU.
+
+`enqueue` is a CPython built-in function. It holds the GIL and runs no Python code while a record is
+half written, so threads, signal handlers and finalisers can never interleave with it.
+"""
+
+from orchestrator.launch import cpython as py
+from orchestrator.launch.cpython import NumpyArray, borrowed, type_of
+from orchestrator.launch.layouts import (
+    ANY,
+    BOOL,
+    CONST,
+    FLOAT,
+    TASK_ID_BITS,
+    TENSOR,
+    Guard,
+    LaunchState,
+    Variant,
+)
+from runtime.board import (
+    BUFFER_INDEX_BITS,
+    MAX_AFTER,
+    NO_BLOCK,
+    Board,
+    Submission,
+    TensorArgument,
+)
+from runtime.limits import MAX_BLOCKS
+from runtime.native.functions import export, native
+from runtime.native.pointers import address_of, at, field_address, on_stack, words_at
+from runtime.native.submissions import after_of, scalars_of, submission_at, tensors_of
+from runtime.native.system import atomic_min, float32_bits, full_fence, process_word
+from runtime.native.waiting import SPIN_NS, Patience, rest, ring
+from runtime.records import CACHE_LINE, I64, Array, Record, Shared, record
+
+_EQUAL = 2  # Py_EQ
+
+
+@record
+class _SharedWord(Record):
+    value: Shared
+
+
+@export
+def enqueue(state_address: int, call: Array[I64], count: int) -> int:
+    """`enqueue(kernel, args, frame, blocks, sync_start, after)`
+
+    Returns the task's handle; False if the ring is full; None if no variant accepts the call.
+    """
+    state = at(LaunchState, py.PyLong_AsLongLong(state_address))
+    kernel, args, frame = call[0], call[1], call[2]
+    variants = py.PyDict_GetItem(state.variants, kernel)
+    if not variants:
+        return _new_reference(state.none)
+    variant = at(Variant, py.PyLong_AsLongLong(variants))
+    while variant:
+        # Reading a captured attribute may run Python code, so it comes before anything else.
+        if variant.guard_count == py.PyTuple_Size(args) and _captures_hold(state, variant):
+            if not _has_room(state):
+                return _new_reference(state.false)
+            submission = submission_at(state.board, state.submitted_bytes)
+            if _write_arguments(state, submission, variant, args):
+                if not _write_options(state, submission, variant, call[3], call[4], call[5]):
+                    break
+                _write_site(state, submission, frame)
+                return _publish(state, submission)
+        variant = variant.next
+    py.PyErr_Clear()
+    return _new_reference(state.none)
+
+
+@export
+def wait_until(board: Board, retired: int, access: int, sleep_ns: int) -> int:
+    """Wait for the watermark, or for a host access to be granted. Sleeps at most once.
+
+    Returns 0 on giving up, so that Python can handle signals and look for a lost device.
+    """
+    patience = on_stack(Patience)
+    crowded_until = words_at(process_word())  # remembered from one wait to the next
+    patience.spin_until, patience.ticket, patience.crowded_until = 0, 0, crowded_until[0]
+    slept = False
+    while True:
+        if patience.ticket:
+            atomic_min(field_address(board, "wake_host_at"), retired)
+            full_fence()
+        arrived = board.retired >= retired or board.granted_access == access
+        if arrived or slept or board.lost:
+            crowded_until[0] = patience.crowded_until
+            return arrived
+        slept = rest(patience, board.host_bell, SPIN_NS, sleep_ns)
+
+
+@export
+def load_acquire(address: int) -> int:
+    return at(_SharedWord, address).value
+
+
+@native
+def _new_reference(value: int) -> int:
+    py.Py_IncRef(value)
+    return value
+
+
+@native
+def _has_room(state: LaunchState) -> bool:
+    if not state.open or state.board.lost:
+        return False
+    return state.submitted < state.task_limit and state.submitted_bytes <= state.byte_limit
+
+
+@native
+def _captures_hold(state: LaunchState, variant: Variant) -> bool:
+    for index in range(variant.capture_count):
+        capture = variant.captures[index]
+        if type_of(capture.holder) == state.dict_type:
+            holds = _same(state, py.PyDict_GetItem(capture.holder, capture.name), capture.value)
+        else:
+            current = py.PyObject_GetAttr(capture.holder, capture.name)
+            holds = _same(state, current, capture.value)
+            py.Py_DecRef(current)
+        if not holds:
+            py.PyErr_Clear()
+            return False
+    return True
+
+
+@native
+def _same(state: LaunchState, value: int, wanted: int) -> bool:
+    if value == wanted:
+        return True
+    # Only for these types does equality mean the same code: 0.0 == -0.0, and (1,) == (1.0,).
+    kind = type_of(wanted)
+    comparable = value != 0 and type_of(value) == kind and kind in (state.int_type, state.str_type)
+    return comparable and py.PyObject_RichCompareBool(value, wanted, _EQUAL) == 1
+
+
+@native
+def _write_arguments(
+    state: LaunchState, submission: Submission, variant: Variant, args: int
+) -> bool:
+    submission.tensor_count, submission.scalar_count = variant.tensor_count, variant.scalar_count
+    tensors = scalars = 0
+    for index in range(variant.guard_count):
+        guard, value = variant.guards[index], py.PyTuple_GetItem(args, index)
+        if guard.kind == TENSOR:
+            accepted = _write_tensor(state, tensors_of(submission)[tensors], guard, value)
+            tensors += 1
+        elif guard.kind == CONST:
+            accepted = _same(state, value, guard.constant)
+        else:
+            accepted = _write_scalar(state, scalars_of(submission), scalars, guard, value)
+            scalars += 1
+        if not accepted:
+            return False
+    return True
+
+
+@native
+def _write_tensor(state: LaunchState, tensor: TensorArgument, guard: Guard, value: int) -> bool:
+    if type_of(value) != state.tensor_type:
+        return False
+    key = py.PyLong_AsLongLong(borrowed(py.PyObject_GetAttr(value, state.key_name)))
+    view = at(NumpyArray, borrowed(py.PyObject_GetAttr(value, state.view_name)))
+    index = key & ((1 << BUFFER_INDEX_BITS) - 1)
+    buffer = state.board.buffers[index]
+    rank = max(view.rank, 1)  # a single element travels as one of shape (1,)
+    # Keys are never reused, so this refuses ended scopes and other devices' tensors alike.
+    if buffer.key != key or guard.dtype not in (ANY, buffer.dtype) or guard.rank not in (ANY, rank):
+        return False
+    for axis in range(rank):
+        size = view.shape[axis] if view.rank else 1
+        if guard.shape[axis] not in (ANY, size):
+            return False
+        tensor.shape[axis] = size
+        tensor.strides[axis] = view.strides[axis] >> buffer.item_shift if size > 1 else 1
+    tensor.origin = (view.data - address_of(state.board) - buffer.offset) >> buffer.item_shift
+    tensor.buffer, tensor.access, tensor.rank = index, guard.access, rank
+    return True
+
+
+@native
+def _write_scalar(
+    state: LaunchState, scalars: Array[I64], index: int, guard: Guard, value: int
+) -> bool:
+    if guard.kind == BOOL:
+        scalars[index] = value == state.true
+        return value in (state.true, state.false)
+    types = state.float_types if guard.kind == FLOAT else state.int_types
+    if py.PySet_Contains(types, type_of(value)) != 1:
+        return False
+    if guard.kind == FLOAT:
+        scalars[index] = float32_bits(py.PyFloat_AsDouble(value))
+    else:
+        scalars[index] = py.PyLong_AsLongLong(value)
+    if py.PyErr_Occurred():  # too large
+        py.PyErr_Clear()
+        return False
+    return True
+
+
+@native
+def _write_options(
+    state: LaunchState,
+    submission: Submission,
+    variant: Variant,
+    blocks: int,
+    sync_start: int,
+    after: int,
+) -> bool:
+    if type_of(blocks) != state.int_type or sync_start not in (state.true, state.false):
+        return False
+    if type_of(after) not in (state.tuple_type, state.list_type):
+        return False
+    block_count, after_count = py.PyLong_AsLongLong(blocks), py.PySequence_Size(after)
+    together = variant.sync_start or sync_start == state.true
+    most_blocks = variant.core_count if together else MAX_BLOCKS
+    if not 1 <= block_count <= most_blocks or after_count > MAX_AFTER:
+        return False
+    for index in range(after_count):
+        item = borrowed(py.PySequence_GetItem(after, index))
+        if type_of(item) != state.task_type:
+            return False
+        task = py.PyLong_AsLongLong(item) - (state.serial << TASK_ID_BITS)
+        if not 0 <= task < state.submitted:
+            return False
+        after_of(submission)[index] = task
+    submission.callable, submission.blocks = variant.callable, block_count
+    submission.sync_start, submission.after_count = together, after_count
+    return True
+
+
+@native
+def _write_site(state: LaunchState, submission: Submission, frame: int) -> None:
+    """Finding the line costs microseconds, so that is left until there is an error to report."""
+    code = borrowed(py.PyFrame_GetCode(frame))
+    if code != state.last_site_code:
+        key = py.PyLong_FromLongLong(code)
+        py.PyDict_SetItem(state.site_codes, key, code)
+        py.Py_DecRef(key)
+        state.last_site_code = code
+    submission.site_code, submission.site_instruction = code, py.PyFrame_GetLasti(frame)
+
+
+@native
+def _publish(state: LaunchState, submission: Submission) -> int:
+    task = state.submitted
+    size = address_of(after_of(submission)) + 8 * submission.after_count - address_of(submission)
+    submission.id, submission.size = task, size + -size % CACHE_LINE
+    submission.failed_block = NO_BLOCK
+    submission.run_ns = submission.arrivals = submission.exits = 0
+    state.submitted += 1
+    state.submitted_bytes += submission.size
+    state.board.submitted = state.submitted
+    number = py.PyLong_FromLongLong(state.serial << TASK_ID_BITS | task)
+    handle = py.PyObject_CallOneArg(state.task_type, number)
+    py.Py_DecRef(number)
+    ring(state.board.aicpu_bell)  # last, as by now its fence has the fewest stores to wait for
+    return handle

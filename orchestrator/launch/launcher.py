@@ -1,0 +1,182 @@
+"""Everything about a submit that is too rare or too slow for native code."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+from typing import Any
+
+from aicore_sim.compiler import compile_kernel
+from aicore_sim.lang import Kernel
+from orchestrator.call_site import CallSite, source_of
+from orchestrator.connection import Connection, host_code
+from orchestrator.launch import arguments
+from orchestrator.launch.layouts import TASK_ID_BITS
+from orchestrator.launch.variants import Variants
+from orchestrator.tensor import Tensor
+from runtime.board import MAX_AFTER
+from runtime.errors import CompileError, SourceLine, UsageError, invalid_args
+
+_METH_FASTCALL = 0x80
+_TASK_ID_MASK = (1 << TASK_ID_BITS) - 1
+
+
+class Task(int):
+    """What `Device.submit` returns, for a later submit's `after`."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"<Task {self & _TASK_ID_MASK}>"
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+@functools.cache
+def _enqueue_definition() -> _MethodDefinition:
+    return _MethodDefinition(b"enqueue", host_code().address("enqueue"), _METH_FASTCALL, None)
+
+
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+class Launcher:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.variants = Variants(connection)
+        self.host_accesses = 0
+        self._site_codes: dict[int, CodeType] = {}
+        self._constants: dict[tuple[type, str], Any] = {}
+        objects = {
+            "variants": self.variants.newest,
+            "site_codes": self._site_codes,
+            "int_types": arguments.INT_TYPES,
+            "float_types": arguments.FLOAT_TYPES,
+            "tensor_type": Tensor,
+            "task_type": Task,
+            "view_name": "_view",
+            "key_name": "_key",
+            "int_type": int,
+            "str_type": str,
+            "tuple_type": tuple,
+            "list_type": list,
+            "dict_type": dict,
+            "true": True,
+            "false": False,
+            "none": None,
+        }
+        for field, value in objects.items():
+            setattr(connection.state, field, id(value))
+        # A built-in function costs 20 ns to call, where ctypes takes 300.
+        self.enqueue: Callable[..., Task | None] = _new_builtin(
+            ctypes.addressof(_enqueue_definition()), ctypes.addressof(connection.state), None
+        )
+
+    def submit(
+        self,
+        kernel: Any,
+        args: tuple[Any, ...],
+        frame: FrameType,
+        blocks: Any,
+        sync_start: Any,
+        after: Any,
+    ) -> Task:
+        """Submit a task that `enqueue` declined, or raise the reason why it cannot run."""
+        self._connection.check_open()
+        try:
+            if kernel is None:
+                if args:
+                    raise invalid_args("a task with no kernel takes no arguments, only `after`")
+            elif isinstance(kernel, Kernel):
+                args = self._canonical(kernel, args)
+            else:
+                raise invalid_args(
+                    f"{kernel!r} is not a kernel; decorate the function with `@pl.kernel`"
+                )
+            blocks, after = arguments.checked_blocks(blocks), self._checked_after(after)
+            while len(after) > MAX_AFTER:
+                after = [
+                    self._when_room(None, (), frame, 1, False, after[first : first + MAX_AFTER])
+                    for first in range(0, len(after), MAX_AFTER)
+                ]
+            call = (kernel, args, frame, blocks, bool(sync_start), after)
+            while not (task := self._when_room(*call)):
+                # Another thread may have ended a scope, which no new variant would mend.
+                self._compile(kernel, self._canonical(kernel, args), blocks, bool(sync_start))
+            return task
+        except (CompileError, UsageError) as error:
+            submitted = source_of((frame.f_code, frame.f_lasti)).quoted("submitted at")
+            raise type(error)(error.kind, f"{error.message}\n{submitted}") from None
+
+    def await_access(self, tensor: Tensor, access: int, site: CallSite) -> None:
+        """Wait for the tasks that conflict with the host reading or writing this view."""
+        connection = self._connection
+        connection.check_open()
+        if connection.retired() == connection.state.submitted:
+            task = None
+        else:
+            stand_in = self.variants.host_access[access]
+            task = self._when_room(stand_in, (tensor,), sys._getframe(), 1, False, ())
+        try:
+            arguments.check_tensor(connection, tensor, "the tensor")
+        except UsageError as error:
+            used = source_of(site).quoted("used at")
+            raise UsageError(error.kind, f"{error.message}\n{used}") from None
+        if task:
+            self.host_accesses += 1
+            connection.wait_until((task & _TASK_ID_MASK) + 1, access=task & _TASK_ID_MASK)
+
+    def site_of(self, code: int, instruction: int) -> SourceLine:
+        return source_of((self._site_codes[code], instruction))
+
+    def _when_room(self, *call: Any) -> Any:
+        """The task's handle, or None if no variant accepts the call."""
+        while (task := self.enqueue(*call)) is False:
+            self._connection.make_room()
+        return task
+
+    def _canonical(self, kernel: Kernel, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The checked arguments, with equal constants made identical, which is quick to test."""
+        values = arguments.checked_arguments(self._connection, kernel, args)
+        return tuple(
+            self._constants.setdefault((type(value), repr(value)), value)
+            if parameter.kind == "const"
+            else value
+            for parameter, value in zip(kernel.parameters, values, strict=True)
+        )
+
+    def _checked_after(self, after: Any) -> list[Task]:
+        tasks = (
+            list(after) if isinstance(after, Iterable) and type(after) is not Tensor else [after]
+        )
+        for task in tasks:
+            if type(task) is not Task:
+                raise invalid_args(f"`after` takes handles that `submit` returned, not {task!r}")
+            if task >> TASK_ID_BITS != self._connection.state.serial:
+                raise invalid_args("`after` names a task of another device")
+        return tasks
+
+    def _compile(self, kernel: Kernel, args: tuple[Any, ...], blocks: int, together: bool) -> None:
+        specs = arguments.specs_of(kernel, args)
+        compiled = compile_kernel(kernel, specs, self._connection.settings)
+        cores = self.variants.core_count(kernel)
+        if (together or compiled.sync_start) and blocks > cores:
+            reason = "`sync_start`" if together else "its `pl.sync_all()`"
+            raise UsageError(
+                "sync-start",
+                f"kernel `{kernel.name}` needs all {blocks} blocks on cores at once for {reason}, "
+                f"but the chip has {cores} {kernel.core.upper()} cores. Launch at most {cores}.\n"
+                + kernel.source.quoted("kernel at"),
+            )
+        with self._connection.lock:
+            self.variants.add(kernel, specs, compiled)

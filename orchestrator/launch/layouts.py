@@ -1,0 +1,77 @@
+"""What the host's Python code tells its native code. `Object` is a Python object's address."""
+
+from typing import Annotated
+
+from runtime.board import Board
+from runtime.limits import MAX_RANK
+from runtime.records import I32, I64, Array, Inline, Record, record
+
+Object = I64
+
+TENSOR, INT, FLOAT, BOOL, CONST = range(5)
+ANY = -1
+TASK_ID_BITS = 44  # a handle is a task's id, under its device's serial number
+
+
+@record
+class Guard(Record):
+    """What a variant requires of one argument."""
+
+    kind: I32
+    access: I32
+    dtype: I32  # a code, or ANY
+    rank: I32  # or ANY
+    shape: Annotated[Array[I64], Inline(MAX_RANK)]  # each an extent, or ANY
+    constant: Object
+
+
+@record
+class CapturedValue(Record):
+    holder: Object
+    name: Object
+    value: Object
+
+
+@record
+class Variant(Record):
+    """One way to run a kernel."""
+
+    next: "Variant"
+    callable: I64
+    tensor_count: I64
+    scalar_count: I64
+    sync_start: I64
+    core_count: I64  # of its type
+    guard_count: I64
+    guards: Array[Guard]
+    capture_count: I64
+    captures: Array[CapturedValue]
+
+
+@record
+class LaunchState(Record):
+    board: Board
+    open: I64
+    serial: I64
+    submitted: I64
+    submitted_bytes: I64
+    # The ring has room up to here, as of the last time that Python looked.
+    task_limit: I64
+    byte_limit: I64
+    variants: Object  # a dict from a kernel to the address of its newest Variant
+    site_codes: Object  # a dict that keeps submitting code objects alive, by their ids
+    last_site_code: Object
+    int_types: Object  # sets of the types whose conversion runs no Python code
+    float_types: Object
+    tensor_type: Object
+    task_type: Object
+    view_name: Object
+    key_name: Object
+    int_type: Object
+    str_type: Object
+    tuple_type: Object
+    list_type: Object
+    dict_type: Object
+    true: Object
+    false: Object
+    none: Object

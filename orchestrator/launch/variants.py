@@ -1,0 +1,108 @@
+"""The kernels that a device has loaded, and the conditions under which each may be reused."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from aicore_sim.compiled import TENSOR_KINDS, CompiledKernel, Site, TensorSpec
+from aicore_sim.lang import Kernel
+from orchestrator.connection import Connection
+from orchestrator.launch.layouts import (
+    ANY,
+    BOOL,
+    CONST,
+    FLOAT,
+    INT,
+    TENSOR,
+    CapturedValue,
+    Guard,
+    Variant,
+)
+from runtime.board import AIC, AIV, HOST_ACCESS, NO_KERNEL, READS, WHOLE_LINES, WRITES
+from runtime.dtypes import dtype_code
+from runtime.errors import SourceLine, invalid_args
+from runtime.limits import MAX_BLOCKS, MAX_CALLABLES, MAX_RANK
+
+_ACCESS = {"in": READS, "out": WRITES, "inout": READS | WRITES}
+_SCALAR_KINDS = {"int": INT, "float": FLOAT, "bool": BOOL}
+
+
+class Loaded(NamedTuple):
+    """What messages need to know about a callable."""
+
+    name: str
+    source: SourceLine
+    sites: tuple[Site, ...]
+
+
+class Variants:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.loaded: list[Loaded] = []
+        # Stand-ins for a kernel: None only joins dependencies, and these are the host's accesses.
+        self.host_access = {READS: object(), WRITES: object()}
+        self.newest: dict[object, int] = {}
+        self._callables: dict[tuple[Loaded, bytes], int] = {}
+        self._kept: list[object] = []  # whatever native code has the address of
+        self._add(None, Variant(callable=NO_KERNEL, core_count=MAX_BLOCKS), [], [])
+        for access, stand_in in self.host_access.items():
+            guard = _tensor_guard(access, ANY, ANY, ())
+            self._add(stand_in, Variant(callable=HOST_ACCESS), [guard], [])
+
+    def core_count(self, kernel: Kernel) -> int:
+        return self._connection.settings.chip.clusters * (1 if kernel.core == "aic" else 2)
+
+    def add(self, kernel: Kernel, specs: Sequence[Any], compiled: CompiledKernel) -> None:
+        """`specs` are the arguments that `compiled` was built for."""
+        guards, uses = [], iter(compiled.tensors)
+        for parameter, spec in zip(kernel.parameters, specs, strict=True):
+            if parameter.kind in TENSOR_KINDS:
+                assert isinstance(spec, TensorSpec)
+                use = next(uses)
+                access = _ACCESS[parameter.kind] | WHOLE_LINES * use.scalar_stores
+                code = dtype_code(spec.dtype)
+                guards.append(_tensor_guard(access, code, len(spec.shape), use.shape))
+            elif parameter.kind == "const":
+                guards.append(Guard(kind=CONST, constant=id(spec)))
+            else:
+                guards.append(Guard(kind=_SCALAR_KINDS[parameter.kind]))
+        self._kept += (specs, compiled.captures)
+        variant = Variant(
+            callable=self._load(kernel, compiled),
+            sync_start=compiled.sync_start,
+            core_count=self.core_count(kernel),
+        )
+        captures = [CapturedValue(*map(id, capture)) for capture in compiled.captures]
+        self._add(kernel, variant, guards, captures)
+
+    def _load(self, kernel: Kernel, compiled: CompiledKernel) -> int:
+        """The number of the callable. A closure that is made again and again needs only one."""
+        loaded = Loaded(kernel.name, kernel.source, compiled.sites)
+        if (loaded, compiled.code) not in self._callables:
+            if len(self.loaded) == MAX_CALLABLES:
+                raise invalid_args(f"a device can load at most {MAX_CALLABLES:,} distinct kernels")
+            record = self._connection.board.callables[len(self.loaded)]
+            self._connection.place_code(record, compiled.code)
+            record.core_type = AIC if kernel.core == "aic" else AIV
+            self.loaded.append(loaded)
+            self._callables[loaded, compiled.code] = len(self.loaded) - 1
+        return self._callables[loaded, compiled.code]
+
+    def _add(
+        self, kernel: object, variant: Any, guards: list[Guard], captures: list[CapturedValue]
+    ) -> None:
+        guard_array = (Guard * len(guards))(*guards)
+        capture_array = (CapturedValue * len(captures))(*captures)
+        variant.guards, variant.guard_count = ctypes.addressof(guard_array), len(guards)
+        variant.captures, variant.capture_count = ctypes.addressof(capture_array), len(captures)
+        variant.tensor_count = sum(guard.kind == TENSOR for guard in guards)
+        variant.scalar_count = sum(guard.kind not in (TENSOR, CONST) for guard in guards)
+        variant.next = self.newest.get(kernel, 0)
+        self._kept += (variant, guard_array, capture_array)
+        self.newest[kernel] = ctypes.addressof(variant)
+
+
+def _tensor_guard(access: int, dtype: int, rank: int, shape: Sequence[int | None]) -> Guard:
+    extents = [ANY if extent is None else extent for extent in shape]
+    padded = (*extents, *[ANY] * (MAX_RANK - len(extents)))
+    return Guard(kind=TENSOR, access=access, dtype=dtype, rank=rank, shape=padded)

@@ -1,0 +1,71 @@
+"""The runtime's machine code: built by numba once, and from then on loaded without it."""
+
+import contextlib
+import functools
+import subprocess
+import sys
+import time
+from typing import NamedTuple
+
+from runtime import disk_cache, logs, machine_code
+from runtime.errors import DeviceLostError
+from runtime.processes import PACKAGES_ROOT, start_module
+
+
+class NativeCode(NamedTuple):
+    aicpu: bytes
+    worker: bytes
+    host: bytes
+
+
+_MODULES = ("runtime.aicpu.loop", "aicore_sim.core.worker", "orchestrator.launch.enqueue")
+_SOURCES = (
+    "runtime/board.py",
+    "runtime/limits.py",
+    "runtime/machine_code.py",
+    "runtime/records.py",
+    "runtime/shadow_states.py",
+    "runtime/native/*.py",
+    "runtime/aicpu/*.py",
+    "aicore_sim/abi.py",
+    "aicore_sim/core/*.py",
+    "orchestrator/launch/enqueue.py",
+    "orchestrator/launch/cpython.py",
+    "orchestrator/launch/layouts.py",
+)
+
+
+@functools.cache
+def native_code() -> NativeCode:
+    files = (file for pattern in _SOURCES for file in PACKAGES_ROOT.glob(pattern))
+    version = (disk_cache.sources_digest(files), machine_code.toolchain(), sys.version_info[:2])
+    names = [disk_cache.key(module, version) for module in _MODULES]
+    objects = [code for name in names if (code := disk_cache.fetch(name))]
+    if len(objects) < len(names):
+        with disk_cache.exclusively(names[0]):  # of several first runs, one builds and all gain
+            objects = [code for name in names if (code := disk_cache.fetch(name))]
+            if len(objects) < len(names):
+                objects = _build()
+                for name, code in zip(names, objects, strict=True):
+                    disk_cache.store(name, code)
+    return NativeCode(*objects)
+
+
+def _build() -> list[bytes]:
+    log, started = logs.logger(), time.monotonic()
+    log.info("compiling the runtime for this CPU, once", cache=str(disk_cache.folder()))
+    # The builder optimises the linked code itself, and must not inherit debugging switches.
+    options = {"NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "0", "NUMBA_DEBUGINFO": "0"}
+    with contextlib.ExitStack() as stack:
+        builders = []
+        for module in _MODULES:
+            builder = start_module(
+                "runtime.native.build", module, env=options, stdout=subprocess.PIPE
+            )
+            builders.append(stack.enter_context(builder))
+            stack.callback(builder.kill)
+        objects = [builder.communicate()[0] for builder in builders]
+    if any(builder.returncode for builder in builders):
+        raise DeviceLostError("device-lost", "the runtime did not compile; see the output above")
+    log.info("compiled the runtime", seconds=round(time.monotonic() - started, 1))
+    return objects

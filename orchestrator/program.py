@@ -1,0 +1,119 @@
+"""Running a user's program: a file with a `main(dev)`."""
+
+import importlib.machinery
+import importlib.util
+import inspect
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from orchestrator.cli import BAD_USAGE, FAILED
+from orchestrator.device import Device
+from orchestrator.examples import bundled
+from orchestrator.testing import Comparison, recorded_comparisons
+from runtime.errors import RingsideError, SourceLine
+from runtime.processes import PACKAGES_ROOT
+
+_MODULE_NAME = "__program__"  # not `__main__`, so that a script's own entry point stays quiet
+_LISTED_COMPARISONS = 20
+
+
+def load_program(path: Path) -> ModuleType:
+    """Import the file. As with `python FILE`, it can import the modules beside it."""
+    if path not in bundled().values():
+        sys.path.insert(0, str(path.parent))
+    loader = _ScriptLoader(_MODULE_NAME, str(path))
+    spec = importlib.util.spec_from_file_location(_MODULE_NAME, path, loader=loader)
+    assert spec
+    module = sys.modules[_MODULE_NAME] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+class _ScriptLoader(importlib.machinery.SourceFileLoader):
+    def get_code(self, name: str) -> CodeType:
+        """Always from source: a .pyc misses an edit of the same length within the same second."""
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+def run_program(path: Path, arguments: list[str], device: Device) -> int:
+    """Run it to its end, print any error and a summary, and return the exit status."""
+    sys.argv = [str(path), *arguments]
+    started, status = time.perf_counter(), 0
+    with recorded_comparisons() as comparisons:
+        try:
+            main = getattr(load_program(path), "main", None)
+            if not callable(main):
+                print(f"{path} has no function `main(dev)` to run", file=sys.stderr)
+                return BAD_USAGE
+            status = _call_main(main, device)
+        except SystemExit as exit_:  # while it was imported
+            status = _status_of(exit_)
+        except RingsideError as error:
+            print(f"error: {error}", file=sys.stderr)
+            if "\n" not in error.message:  # it quotes no line of the program, so find one
+                print(_innermost_line(error), file=sys.stderr)
+            status = FAILED
+        except Exception:
+            traceback.print_exc()
+            status = FAILED
+    _print_summary(path, device, comparisons, time.perf_counter() - started, status)
+    return status
+
+
+def _call_main(main: Callable[[Device], object], device: Device) -> int:
+    status = 0
+    try:
+        result = main(device)
+        if inspect.iscoroutine(result):
+            import asyncio
+
+            asyncio.run(result)
+    except SystemExit as exit_:
+        status = _status_of(exit_)
+    if status == 0 and not device.closed:  # even `sys.exit(0)` must not hide a failed task
+        device.wait()
+    return status
+
+
+def _status_of(exit_: SystemExit) -> int:
+    if exit_.code is None or exit_.code == 0:
+        return 0
+    if isinstance(exit_.code, int):
+        return BAD_USAGE if exit_.code == BAD_USAGE else FAILED
+    print(exit_.code, file=sys.stderr)
+    return FAILED
+
+
+def _innermost_line(error: Exception) -> str:
+    """The last line of the traceback that is not Ringside's own."""
+    ours = tuple(
+        str(PACKAGES_ROOT / name) + "/" for name in ("runtime", "aicore_sim", "orchestrator")
+    )
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
+    return SourceLine(theirs[-1].filename, theirs[-1].lineno or 0).quoted("at") if theirs else ""
+
+
+def _print_summary(
+    path: Path, device: Device, comparisons: list[Comparison], seconds: float, status: int
+) -> None:
+    shown = comparisons[-_LISTED_COMPARISONS:]
+    if earlier := comparisons[: len(comparisons) - len(shown)]:
+        print(
+            f"{len(earlier):,} earlier comparisons: max diff "
+            f"{max(each.max_diff for each in earlier):.3g}, "
+            f"{sum(each.errors for each in earlier):,} errors"
+        )
+    for each in shown:
+        print(
+            f"{each.source}: max diff {each.max_diff:.3g}, "
+            f"{each.errors:,} errors in {each.elements:,} elements"
+        )
+    print(
+        f"{path.stem} {'failed' if status else 'passed'}: {device.statistics().tasks:,} tasks on "
+        f"{device.chip.name} in {seconds:.2f} s"
+    )

@@ -1,0 +1,217 @@
+"""Who owns which part of GM: tensors that live while referenced, and scopes' temporaries."""
+
+import gc
+import itertools
+from collections import deque
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from orchestrator.call_site import CallSite, source_of
+from orchestrator.connection import Connection
+from runtime.board import BUFFER_INDEX_BITS
+from runtime.dtypes import dtype_code
+from runtime.errors import UsageError, format_bytes, invalid_args
+from runtime.global_memory import DISCARD_BYTES
+from runtime.heap import Block, HeapRing
+from runtime.limits import MAX_BUFFERS, MAX_SCOPE_DEPTH
+from runtime.records import CACHE_LINE, round_up
+from runtime.settings import HEAP_UNIT
+
+if TYPE_CHECKING:
+    from orchestrator.transfer import Transfers
+
+# How much memory may wait for its last tasks before the host lets the device catch up.
+_WARM_HEAP_BYTES = 8 << 20
+_WARM_DROPPED_BYTES = 64 << 20
+_serials = itertools.count(1)  # shared by all devices, so that a key also tells them apart
+
+
+class Scope:
+    """`with dev.scope():` owns the temporaries that `dev.alloc` makes inside it."""
+
+    __slots__ = ("_storage", "blocks", "ended", "site", "size")
+
+    def __init__(self, storage: "Storage | None", site: CallSite | None) -> None:
+        self._storage, self.site = storage, site
+        self.blocks: list[Block] = []
+        self.size = 0
+        self.ended = False
+
+    def __enter__(self) -> None:
+        assert self._storage
+        self._storage.enter(self)
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        assert self._storage
+        self._storage.leave(self)
+
+
+class Allocation:
+    """What all the views of one buffer share."""
+
+    __slots__ = ("block", "dropped", "key", "scope", "site", "transfers")
+    block: Block
+    key: int
+    site: CallSite
+    transfers: "Transfers"
+    scope: Scope | None  # of a temporary
+    dropped: "deque[Block] | None"  # of any other: where its block goes when nothing refers to it
+
+    def __del__(self) -> None:
+        # This can run in the middle of anything, so it only leaves a note.
+        if self.dropped is not None:
+            self.dropped.append(self.block)
+
+
+class Storage:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._settings = connection.settings
+        self._buffers = connection.board.buffers
+        self._scopes = [Scope(None, None)]
+        self._heaps = [self._new_ring(_WARM_HEAP_BYTES)]  # one for each depth
+        self._dropped: deque[Block] = deque()
+        self._dropped_ring = self._new_ring(_WARM_DROPPED_BYTES)
+        self._free_indices: list[int] = []
+        self._index_count = 0
+        self.used_bytes = 0
+
+    def _new_ring(self, soft_limit: int) -> HeapRing:
+        least = 2 * self._settings.workers  # so that every worker has a scope to work on
+        return HeapRing(self._connection, self._release, soft_limit=soft_limit, least_batches=least)
+
+    @property
+    def depth(self) -> int:
+        return len(self._scopes) - 1
+
+    def enter(self, scope: Scope) -> None:
+        with self._connection.lock:
+            self._connection.check_open()
+            if scope.ended or scope in self._scopes:
+                raise invalid_args("a scope can be entered once; call `dev.scope()` again")
+            if self.depth == MAX_SCOPE_DEPTH:
+                raise invalid_args(f"scopes nest at most {MAX_SCOPE_DEPTH} deep")
+            self._scopes.append(scope)
+            if len(self._heaps) < len(self._scopes):
+                self._heaps.append(self._new_ring(_WARM_HEAP_BYTES))
+
+    def leave(self, scope: Scope) -> None:
+        with self._connection.lock:
+            depth = self._scopes.index(scope)  # the last, unless threads or generators interleave
+            del self._scopes[depth]
+            scope.ended = True
+            if scope.blocks and self._connection.state.open:
+                for block in scope.blocks:
+                    self._buffers[block.buffer].key = 0
+                self._heaps[depth].add(scope.blocks, scope.size, self._connection.state.submitted)
+
+    def new_tensor(self, elements: int, pitch: int, dtype: np.dtype) -> Allocation:
+        with self._connection.lock:
+            self._connection.check_open()
+            self._collect_dropped()
+            self._dropped_ring.throttle()
+            self._dropped_ring.reclaim()
+            size = round_up(elements * dtype.itemsize or 1, CACHE_LINE)
+            allocation = self._allocate(size, elements, pitch, dtype)
+            allocation.dropped = self._dropped
+            return allocation
+
+    def new_temporary(
+        self, elements: int, pitch: int, dtype: np.dtype, site: CallSite
+    ) -> Allocation:
+        with self._connection.lock:
+            self._connection.check_open()
+            scope, heap = self._scopes[-1], self._heaps[len(self._scopes) - 1]
+            size = round_up(elements * dtype.itemsize or 1, HEAP_UNIT)
+            spare = self._settings.heap_bytes - scope.size - size
+            if spare < 0:
+                raise self._heap_deadlock(scope, size, site)
+            if not scope.blocks:
+                heap.throttle()
+                heap.reclaim()
+            heap.shrink_to(spare)
+            allocation = self._allocate(size, elements, pitch, dtype)
+            allocation.scope = scope
+            scope.blocks.append(allocation.block)
+            scope.size += size
+            return allocation
+
+    def reclaim(self) -> None:
+        """Free whatever no task can use any more."""
+        if self._dropped or self._dropped_ring.waiting_bytes:
+            with self._connection.lock:
+                self._collect_dropped()
+                self._dropped_ring.reclaim()
+
+    def _collect_dropped(self) -> None:
+        while self._dropped:
+            block = self._dropped.popleft()
+            self._dropped_ring.add([block], block.size, self._connection.state.submitted)
+
+    def _allocate(self, size: int, elements: int, pitch: int, dtype: np.dtype) -> Allocation:
+        block = self._take(size) or self._take_after_draining(size)
+        allocation = Allocation()
+        allocation.block, allocation.scope, allocation.dropped = block, None, None
+        allocation.key = next(_serials) << BUFFER_INDEX_BITS | block.buffer
+        buffer = self._buffers[block.buffer]
+        buffer.key, buffer.offset, buffer.elements = allocation.key, block.offset, elements
+        buffer.pitch, buffer.dtype = pitch, dtype_code(dtype)
+        buffer.item_shift = dtype.itemsize.bit_length() - 1
+        buffer.tracked = buffer.marked = False
+        return allocation
+
+    def _take(self, size: int) -> Block | None:
+        has_index = self._free_indices or self._index_count < MAX_BUFFERS
+        if not has_index or self.used_bytes + size > self._settings.gm_bytes:
+            return None
+        offset = self._connection.allocator.take(size)
+        if offset is None:
+            return None
+        self.used_bytes += size
+        if self._free_indices:
+            return Block(self._free_indices.pop(), offset, size)
+        self._index_count += 1
+        return Block(self._index_count - 1, offset, size)
+
+    def _take_after_draining(self, size: int) -> Block:
+        if size <= self._settings.gm_bytes:
+            gc.collect()
+            self._collect_dropped()
+            for ring in (self._dropped_ring, *self._heaps):
+                ring.shrink_to(0)
+        if block := self._take(size):
+            return block
+        raise UsageError(
+            "out-of-memory",
+            f"no room in GM for {format_bytes(size)}: "
+            f"{self._index_count - len(self._free_indices):,} buffers (at most {MAX_BUFFERS:,}) "
+            f"hold {format_bytes(self.used_bytes)} of {format_bytes(self._settings.gm_bytes)}. "
+            "Drop tensors that are no longer needed, or raise `gm_bytes`.",
+        )
+
+    def _release(self, block: Block) -> None:
+        connection = self._connection
+        if block.size >= DISCARD_BYTES:
+            connection.memory.discard(block.offset, block.size)
+            connection.memory.discard(block.offset + connection.board.shadow_distance, block.size)
+        connection.allocator.give_back(block.offset, block.size)
+        self._free_indices.append(block.buffer)
+        self.used_bytes -= block.size
+
+    def _heap_deadlock(self, scope: Scope, size: int, site: CallSite) -> UsageError:
+        """Only this scope's end could free enough, and the host cannot reach it while it waits."""
+        owner = "the root scope, which ends only with the device,"
+        if scope.site:
+            owner = f"the scope opened at {source_of(scope.site)}"
+        return UsageError(
+            "heap-deadlock",
+            f"the heap ring of scope depth {self.depth} can never free {format_bytes(size)}: it "
+            f"has {format_bytes(self._settings.heap_bytes)}, and {owner} holds "
+            f"{format_bytes(scope.size)} in {len(scope.blocks):,} temporaries until it ends. Give "
+            "shorter-lived temporaries a `with dev.scope():` of their own, or raise `heap_bytes` "
+            f"to at least {scope.size + size:,}.\n" + source_of(site).quoted("allocated at"),
+        )

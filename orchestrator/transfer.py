@@ -1,0 +1,180 @@
+"""Making tensors, and moving their data between the host and GM."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from orchestrator.call_site import CallSite, source_of
+from orchestrator.connection import Connection
+from orchestrator.diagnosis import Diagnosis
+from orchestrator.launch.launcher import Launcher
+from orchestrator.storage import Allocation, Storage
+from orchestrator.tensor import Tensor
+from runtime.board import READS, WRITES
+from runtime.dtypes import DTYPE_CODES, as_dtype
+from runtime.errors import UsageError, invalid_args
+from runtime.limits import MAX_ELEMENTS, MAX_RANK
+from runtime.shadow_states import UNWRITTEN, WRITTEN
+
+_PREFAULT_BYTES = 1 << 20
+
+
+class Transfers:
+    def __init__(
+        self, connection: Connection, storage: Storage, launcher: Launcher, diagnosis: Diagnosis
+    ) -> None:
+        self.connection, self._storage = connection, storage
+        self._launcher, self._diagnosis = launcher, diagnosis
+        self._memory, self._board = connection.memory, connection.board
+        self._gm = np.frombuffer(memoryview(connection.memory.bytes), np.uint8)
+        self._dtypes: dict[Any, np.dtype] = {}
+
+    def upload(self, source: Any, site: CallSite) -> Tensor:
+        array = _as_array(source)
+        tensor = self._create(array.shape, array.dtype, site, temporary=False)
+        self._copy(tensor, array)
+        return tensor
+
+    def zeros(self, shape: Any, dtype: Any, site: CallSite) -> Tensor:
+        tensor = self._create(shape, dtype, site, temporary=False)
+        self._memory.zero(tensor._allocation.block.offset, tensor._view.nbytes)
+        return tensor
+
+    def filled(self, shape: Any, dtype: Any, fill: Any, site: CallSite) -> Tensor:
+        value = _as_array(fill, self._checked_dtype(dtype))
+        if value.ndim:
+            raise invalid_args(f"`fill` must be one number, not of shape {value.shape}")
+        tensor = self._create(shape, dtype, site, temporary=True)
+        tensor._view[...] = value
+        return tensor
+
+    def unwritten(self, shape: Any, dtype: Any, site: CallSite, *, temporary: bool) -> Tensor:
+        tensor = self._create(shape, dtype, site, temporary=temporary)
+        if self.connection.settings.checks == "all":
+            buffer = self._board.buffers[tensor._allocation.block.buffer]
+            self._memory.zero(buffer.offset + self._board.shadow_distance, buffer.elements)
+            buffer.tracked, buffer.unwritten = True, buffer.elements
+        return tensor
+
+    def read(self, tensor: Tensor, site: CallSite) -> np.ndarray:
+        self._launcher.await_access(tensor, READS, site)
+        shadow = self._shadow(tensor)
+        if shadow is not None and shadow.size:
+            highest = int(shadow.max())
+            if highest > WRITTEN:
+                raise self._diagnosis.lost_data(highest, site)
+            if shadow.min() == UNWRITTEN and self.connection.settings.checks == "all":
+                raise _uninitialized(tensor, shadow, site)
+        return tensor._view.copy()
+
+    def write(self, tensor: Tensor, source: Any, site: CallSite) -> None:
+        array = _as_array(source, tensor.dtype)
+        if array.ndim and array.shape != tensor.shape:
+            raise invalid_args(f"cannot copy shape {array.shape} into a tensor of {tensor.shape}")
+        self._launcher.await_access(tensor, WRITES, site)
+        self._copy(tensor, array)
+        buffer = self._board.buffers[tensor._allocation.block.buffer]
+        if tensor.size == buffer.elements:
+            buffer.tracked = buffer.marked = False
+        elif (shadow := self._shadow(tensor)) is not None:
+            shadow[...] = WRITTEN
+
+    def _copy(self, tensor: Tensor, array: np.ndarray) -> None:
+        block = tensor._allocation.block
+        if tensor._view.nbytes >= max(_PREFAULT_BYTES, block.size // 2):
+            self._memory.prefault(block.offset, block.size)
+        tensor._view[...] = array
+
+    def _create(self, shape: Any, dtype: Any, site: CallSite, *, temporary: bool) -> Tensor:
+        shape, dtype = _checked_shape(shape), self._checked_dtype(dtype)
+        elements, pitch = math.prod(shape), shape[-1] if shape else 1
+        if (
+            elements > MAX_ELEMENTS
+            and elements * dtype.itemsize <= self.connection.settings.gm_bytes
+        ):
+            raise invalid_args(f"a tensor has at most {MAX_ELEMENTS:,} elements, not shape {shape}")
+        allocation: Allocation
+        if temporary:
+            allocation = self._storage.new_temporary(elements, pitch, dtype, site)
+        else:
+            allocation = self._storage.new_tensor(elements, pitch, dtype)
+        allocation.site, allocation.transfers = site, self
+        return Tensor(np.ndarray(shape, dtype, self._gm, allocation.block.offset), allocation)
+
+    def _checked_dtype(self, description: Any) -> np.dtype:
+        try:
+            return self._dtypes[description]
+        except (KeyError, TypeError):
+            pass
+        try:
+            name = as_dtype(description).name
+        except (TypeError, ValueError) as error:
+            raise invalid_args(f"{description!r} is not a dtype: {error}") from None
+        if name not in DTYPE_CODES:
+            raise invalid_args(
+                f"the chip has no {name}; convert it, for example with `.astype(np.float32)`. "
+                f"Tensors hold {', '.join(DTYPE_CODES)}."
+            )
+        dtype = self._dtypes[description] = as_dtype(name)  # by name, for native byte order
+        return dtype
+
+    def _shadow(self, tensor: Tensor) -> np.ndarray | None:
+        """The shadow bytes of the view's elements, if the buffer has any."""
+        view, buffer = tensor._view, self._board.buffers[tensor._allocation.block.buffer]
+        if not (buffer.tracked or buffer.marked) or not view.size:
+            return None
+        origin = (view.ctypes.data - self._memory.address - buffer.offset) // view.itemsize
+        offset = buffer.offset + self._board.shadow_distance + origin
+        strides = [stride // view.itemsize for stride in view.strides]
+        return np.ndarray(view.shape, np.uint8, self._gm, offset, strides)
+
+
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        extents = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
+    except TypeError:
+        raise invalid_args(f"a shape is a tuple of whole numbers, not {shape!r}") from None
+    if len(extents) > MAX_RANK:
+        raise invalid_args(f"a tensor has at most {MAX_RANK} dimensions, not shape {extents}")
+    if extents and min(extents) < 0:
+        raise invalid_args(f"a shape cannot have a negative extent: {extents}")
+    if 0 in extents and math.prod(filter(None, extents)) > MAX_ELEMENTS:
+        raise invalid_args(f"the extents of shape {extents} are too large")
+    return extents
+
+
+def _as_array(source: Any, dtype: np.dtype | None = None) -> np.ndarray:
+    """The source as an array. With a `dtype`, one whose values that type can take."""
+    try:
+        if not isinstance(source, np.ndarray) and hasattr(source, "__dlpack__"):
+            source = np.from_dlpack(source)
+        array = np.asarray(source)
+        if dtype is None or np.can_cast(array.dtype, dtype):
+            return array
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype)
+            # Rounding to a float type is expected. Wrapping, truncating or overflowing is not.
+            if dtype.kind in "iub":
+                kept = converted == array
+            else:
+                kept = np.isfinite(converted) == np.isfinite(array)
+        if array.dtype.kind == "c" or not kept.all():
+            raise ValueError(f"its {array.dtype} values do not all fit in {dtype}")
+        return converted
+    except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
+        raise invalid_args(f"cannot copy from this {type(source).__name__}: {error}") from None
+
+
+def _uninitialized(tensor: Tensor, shadow: np.ndarray, site: CallSite) -> UsageError:
+    first = [int(index) for index in np.unravel_index(shadow.argmin(), shadow.shape)]
+    count = shadow.size - np.count_nonzero(shadow)
+    return UsageError(
+        "uninitialized",
+        f"nothing has written {count:,} of the {shadow.size:,} elements being read, the first "
+        f"being {first} of shape {tensor.shape}. Write them first, read only the written part, or "
+        "start from `dev.zeros`.\n"
+        f"{source_of(tensor._allocation.site).quoted('allocated at')}\n"
+        f"{source_of(site).quoted('read at')}",
+    )

@@ -1,0 +1,121 @@
+"""What a failed task leaves behind.
+
+Its outputs get a mark in their shadow bytes. A task that would read a marked element is cancelled
+and passes the mark on; a store replaces it. So the damage is exactly what running the tasks one
+by one would have done, whatever the timing, and it outlasts the tensormap's entries.
+"""
+
+from runtime.aicpu.regions import describe
+from runtime.aicpu.state import MARK_PAGE_TASKS, Aicpu, MarkPage, Node, Region
+from runtime.board import READS, WRITES, Failure, Fault, Submission
+from runtime.native.functions import native
+from runtime.native.pointers import address_of, at, bytes_at, copy_record, on_stack, size_of
+from runtime.native.submissions import shadow_of, tensors_of
+from runtime.native.system import allocate, free, memset
+from runtime.shadow_states import FAILURE_MARKS, FIRST_FAILURE_MARK, WRITTEN
+
+
+@native
+def note_fault(node: Node, core: int, fault: Fault) -> None:
+    """Keep the fault of the task's lowest block, so that the message is the same on every run."""
+    if not node.failure:
+        node.failure = at(Failure, allocate(size_of(Failure)))
+    elif node.failure.fault.block < fault.block:
+        return
+    failure, submission = node.failure, node.submission
+    failure.task, failure.callable = submission.id, submission.callable
+    failure.site_code, failure.site_instruction = submission.site_code, submission.site_instruction
+    failure.blocks, failure.core = submission.blocks, core
+    copy_record(failure.fault, fault)
+
+
+@native
+def publish_failure(cpu: Aicpu, node: Node) -> None:
+    board = cpu.board
+    number = board.failure_count
+    copy_record(board.failures[number % board.failure_slots], node.failure)
+    free(address_of(node.failure))
+    board.failure_count = number + 1
+    node.mark = FIRST_FAILURE_MARK + number % FAILURE_MARKS
+
+
+@native
+def leave_marks(cpu: Aicpu, node: Node) -> None:
+    board, submission = cpu.board, node.submission
+    region = on_stack(Region)
+    for index in range(submission.tensor_count):
+        tensor = tensors_of(submission)[index]
+        if tensor.access & WRITES and describe(region, tensor):
+            buffer = board.buffers[tensor.buffer]
+            shadow = shadow_of(board, buffer)
+            if not (buffer.tracked or buffer.marked):
+                memset(shadow, WRITTEN, buffer.elements)
+            for run in range(_run_count(region)):
+                memset(shadow + _run_start(region, run), node.mark, region.width)
+            buffer.marked = True
+    page = _page_of(cpu, submission.id)
+    if not page:
+        page = at(MarkPage, allocate(size_of(MarkPage)))
+        page.number = submission.id // MARK_PAGE_TASKS
+        page.next, cpu.mark_pages = cpu.mark_pages, page
+    page.marks[submission.id % MARK_PAGE_TASKS] = node.mark
+
+
+@native
+def mark_of_task(cpu: Aicpu, task: int) -> int:
+    """The failure mark of a task that is over, or 0."""
+    page = _page_of(cpu, task)
+    return page.marks[task % MARK_PAGE_TASKS] if page else 0
+
+
+@native
+def reads_marked_buffer(cpu: Aicpu, submission: Submission) -> bool:
+    if cpu.mark_pages:
+        for index in range(submission.tensor_count):
+            tensor = tensors_of(submission)[index]
+            if tensor.access & READS and cpu.board.buffers[tensor.buffer].marked:
+                return True
+    return False
+
+
+@native
+def mark_on_inputs(cpu: Aicpu, submission: Submission) -> int:
+    """A failure mark on an element that the task may read, or 0."""
+    region = on_stack(Region)
+    for index in range(submission.tensor_count):
+        tensor = tensors_of(submission)[index]
+        buffer = cpu.board.buffers[tensor.buffer]
+        if tensor.access & READS and buffer.marked and describe(region, tensor):
+            for run in range(_run_count(region)):
+                shadow = bytes_at(shadow_of(cpu.board, buffer) + _run_start(region, run))
+                highest = 0
+                for element in range(region.width):
+                    highest = max(highest, shadow[element])
+                if highest >= FIRST_FAILURE_MARK:
+                    return highest
+    return 0
+
+
+@native
+def _page_of(cpu: Aicpu, task: int) -> MarkPage:
+    page = cpu.mark_pages
+    while page and page.number != task // MARK_PAGE_TASKS:
+        page = page.next
+    return page
+
+
+@native
+def _run_count(region: Region) -> int:
+    count = 1
+    for axis in range(region.rank):
+        count *= region.sizes[axis]
+    return count
+
+
+@native
+def _run_start(region: Region, run: int) -> int:
+    start = region.start
+    for axis in range(region.rank):
+        start += run % region.sizes[axis] * region.strides[axis]
+        run //= region.sizes[axis]
+    return start

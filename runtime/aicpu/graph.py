@@ -1,0 +1,89 @@
+"""Nodes, the edges between them, and the queues that they wait in."""
+
+from runtime.aicpu.state import Aicpu, Edge, Node, Queue, take
+from runtime.native.functions import native
+from runtime.native.pointers import NULL, address_of, at, size_of
+from runtime.native.system import memset
+
+
+@native
+def task_node(cpu: Aicpu, task: int) -> Node:
+    return cpu.nodes[task & cpu.node_mask]
+
+
+@native
+def reset(node: Node) -> None:
+    memset(address_of(node), 0, size_of(Node))
+    node.leads_on = -1
+
+
+@native
+def new_join(cpu: Aicpu) -> Node:
+    join = at(Node, take(cpu.joins, size_of(Node)))
+    reset(join)
+    return join
+
+
+@native
+def add_edge(cpu: Aicpu, producer: Node, consumer: Node, explicit: bool) -> None:
+    last = producer.last_edge
+    if last and last.consumer == consumer:
+        return
+    edge = at(Edge, take(cpu.edges, size_of(Edge)))
+    edge.next, edge.consumer, edge.explicit, edge.counted = NULL, consumer, explicit, False
+    if last:
+        last.next = edge
+    else:
+        producer.first_edge = edge
+    producer.last_edge = edge
+    consumer.pending += 1
+    cpu.edge_count += 1
+    if producer.leads_on >= 0:
+        count_behind(edge, producer.leads_on)
+
+
+@native
+def count_behind(edge: Edge, worker: int) -> None:
+    """Note that the edge's producer is queued on this worker."""
+    consumer = edge.consumer
+    if consumer.behind == 0:
+        consumer.home = worker
+    if consumer.home == worker:
+        consumer.behind += 1
+        edge.counted = True
+
+
+@native
+def push_back(queue: Queue, node: Node) -> None:
+    node.queue, node.previous, node.next = queue, queue.last, NULL
+    if queue.last:
+        queue.last.next = node
+    else:
+        queue.first = node
+    queue.last = node
+
+
+@native
+def push_front(queue: Queue, node: Node) -> None:
+    node.queue, node.previous, node.next = queue, NULL, queue.first
+    if queue.first:
+        queue.first.previous = node
+    else:
+        queue.last = node
+    queue.first = node
+
+
+@native
+def leave_queue(node: Node) -> None:
+    queue = node.queue
+    if not queue:
+        return
+    if node.previous:
+        node.previous.next = node.next
+    else:
+        queue.first = node.next
+    if node.next:
+        node.next.previous = node.previous
+    else:
+        queue.last = node.previous
+    node.queue = NULL

@@ -1,0 +1,198 @@
+"""The AICPU's private records."""
+
+from typing import Annotated
+
+from runtime.board import CORES_PER_CLUSTER, Board, Failure, Link, Submission
+from runtime.limits import MAX_BUFFERS, MAX_CALLABLES, MAX_CLUSTERS, MAX_RANK, MAX_WORKERS
+from runtime.native.functions import native
+from runtime.native.pointers import words_at
+from runtime.native.system import allocate
+from runtime.records import I32, I64, U8, Array, Inline, Record, record
+
+MARK_PAGE_TASKS = 4096
+
+
+@record
+class Pool(Record):
+    """Recycles records of one size. A free record's first word points at the next."""
+
+    free: I64
+
+
+@native
+def take(pool: Pool, size: int) -> int:
+    address = pool.free
+    if not address:
+        return allocate(size)
+    pool.free = words_at(address)[0]
+    return address
+
+
+@native
+def give_back(pool: Pool, address: int) -> None:
+    words_at(address)[0] = pool.free
+    pool.free = address
+
+
+@record
+class Node(Record):
+    """A task, or a join: a node with no submission that stands for a group of others."""
+
+    next: "Node"
+    previous: "Node"
+    queue: "Queue"  # the one that it is in, if any
+    submission: Submission
+    first_edge: "Edge"  # to its consumers
+    last_edge: "Edge"
+    entries: "Entry"  # in the tensormap
+    grid: "Grid"  # of a join that stands for a whole grid
+    returned: "ReturnedBlock"
+    failure: Failure
+    pending: I32  # unfinished producers
+    behind: I32  # how many of those are queued on the worker `home`
+    home: I32
+    leads_on: I32  # the worker where its consumers may queue behind it, or -1
+    next_block: I32
+    unfinished_blocks: I32
+    core_type: U8
+    issued: U8  # a core has been given a block of it
+    done: U8
+    mark: U8  # it failed or was cancelled, and this is the failure mark
+
+
+@record
+class Queue(Record):
+    first: Node
+    last: Node
+
+
+@record
+class Edge(Record):
+    next: "Edge"
+    consumer: Node
+    explicit: U8  # from `after`
+    counted: U8  # in the consumer's `behind`
+
+
+@record
+class ReturnedBlock(Record):
+    next: "ReturnedBlock"
+    block: I64
+
+
+@record
+class Region(Record):
+    """Runs of `width` elements from `start`, repeated along `rank` axes, innermost first."""
+
+    start: I64
+    end: I64  # one past the last element
+    width: I64
+    rank: I64
+    sizes: Annotated[Array[I64], Inline(MAX_RANK)]
+    strides: Annotated[Array[I64], Inline(MAX_RANK)]
+
+
+@record
+class Entry(Record):
+    """An unfinished node's claim on a region."""
+
+    next_of_node: "Entry"
+    node: Node
+    grid: "Grid"  # null once a later claim has taken its place
+    next_in_grid: "Entry"
+    previous_in_grid: "Entry"
+    next_in_bucket: "Entry"
+    previous_in_bucket: "Entry"
+    bucket: "Bucket"
+    joined: I64  # the grid's join waits for it
+    region: Annotated[Region, Inline()]
+
+
+@record
+class Bucket(Record):
+    first: Entry
+
+
+@record
+class Grid(Record):
+    """A buffer's readers, or its writers, of one pitch and of about one height and width."""
+
+    next: "Grid"
+    pitch: I64
+    height_shift: I32
+    width_shift: I32
+    writes: I64
+    count: I64
+    newest: Entry
+    join: Node
+    credit: I64  # search work that its entries have paid for
+    # Bounds on the entries' top left corners and sizes.
+    first_row: I64
+    last_row: I64
+    first_column: I64
+    last_column: I64
+    max_height: I64
+    max_width: I64
+
+
+@record
+class Grids(Record):
+    first: Grid
+
+
+@record
+class MarkPage(Record):
+    """The failure marks of consecutive task ids, kept for `after` once the tasks have retired."""
+
+    next: "MarkPage"
+    number: I64
+    marks: Annotated[Array[U8], Inline(MARK_PAGE_TASKS)]
+
+
+@record
+class CoreHold(Record):
+    node: Node  # the task that keeps this core to itself, if any
+    token: I64
+
+
+@record
+class Worker(Record):
+    index: I64
+    link: Link
+    issued: I64
+    published: I64
+    taken: I64  # `link.taken`, read before the reports were: no unread recall needs these slots
+    heard: I64  # tokens below this have been reported, or are void
+    reports_read: I64
+    load_ns: I64
+    held_cores: I64
+    followers: Annotated[Queue, Inline()]
+    # For each core type: the core that ordinary tokens name (or -1), and how many are on their way.
+    open_core: Annotated[Array[I64], Inline(2)]
+    outstanding: Annotated[Array[I64], Inline(2)]
+
+
+@record
+class Aicpu(Record):
+    board: Board
+    accepted: I64
+    accepted_bytes: I64
+    retired: I64
+    retired_bytes: I64
+    nodes: Array[Node]
+    node_mask: I64
+    buckets: Array[Bucket]
+    bucket_shift: I64
+    mark_pages: MarkPage
+    edge_count: I64
+    ready: Annotated[Array[Queue], Inline(2)]  # for each core type
+    settled: Annotated[Queue, Inline()]  # nodes that are over, and whose consumers are not yet told
+    joins: Annotated[Pool, Inline()]
+    edges: Annotated[Pool, Inline()]
+    entries: Annotated[Pool, Inline()]
+    spare_grids: Annotated[Pool, Inline()]
+    returned_blocks: Annotated[Pool, Inline()]
+    workers: Annotated[Array[Worker], Inline(MAX_WORKERS)]
+    holds: Annotated[Array[CoreHold], Inline(MAX_CLUSTERS * CORES_PER_CLUSTER)]
+    cost_ns: Annotated[Array[I64], Inline(MAX_CALLABLES)]  # of a block; 0 until one has been timed
+    grids: Annotated[Array[Grids], Inline(MAX_BUFFERS)]

@@ -1,0 +1,57 @@
+"""Hands out ranges of the arena, recently freed ones first because their pages are warm."""
+
+
+class Allocator:
+    def __init__(self, start: int, end: int) -> None:
+        self.used = 0
+        self._untouched, self._end = start, end
+        # Each free range is in all three. Neighbours are merged.
+        self._size_at: dict[int, int] = {}
+        self._start_before: dict[int, int] = {}
+        self._bins: list[dict[int, None]] = [{} for _ in range(64)]  # by the size's bit length
+
+    def take(self, size: int) -> int | None:
+        """The offset of a range, aligned as all sizes are, or None if there is none."""
+        start = self._fitting(size)
+        if start is not None:
+            spare = self._remove(start) - size
+            if spare:
+                self._add(start + size, spare)
+        elif self._untouched + size <= self._end:
+            start = self._untouched
+            self._untouched += size
+        else:
+            return None
+        self.used += size
+        return start
+
+    def give_back(self, start: int, size: int) -> None:
+        self.used -= size
+        if start + size in self._size_at:
+            size += self._remove(start + size)
+        if start in self._start_before:
+            start = self._start_before[start]
+            size += self._remove(start)
+        if start + size == self._untouched:
+            self._untouched = start
+        else:
+            self._add(start, size)
+
+    def _fitting(self, size: int) -> int | None:
+        if self._size_at:
+            for starts in self._bins[size.bit_length() :]:
+                if starts:
+                    start = next(reversed(starts))  # only the newest, to take constant time
+                    if self._size_at[start] >= size:
+                        return start
+        return None
+
+    def _add(self, start: int, size: int) -> None:
+        self._size_at[start] = size
+        self._start_before[start + size] = start
+        self._bins[size.bit_length()][start] = None
+
+    def _remove(self, start: int) -> int:
+        size = self._size_at.pop(start)
+        del self._start_before[start + size], self._bins[size.bit_length()][start]
+        return size

@@ -1,0 +1,224 @@
+"""The start of GM: every record that the host, the AICPU and the workers share.
+
+Arrays have room for the largest settings, since untouched pages cost nothing. The device's
+processes all map GM at one address and may exchange pointers; the host maps it elsewhere, so what
+it reads and writes are offsets and indices.
+"""
+
+from typing import Annotated
+
+from runtime.limits import (
+    FAULT_VALUES,
+    MAX_BUFFERS,
+    MAX_CALLABLES,
+    MAX_CLUSTERS,
+    MAX_RANK,
+    MAX_TASK_WINDOW,
+    MAX_WORKERS,
+)
+from runtime.records import I32, I64, OWN_LINE, U8, U32, Array, Inline, Record, Shared, record
+
+# Core types. Cluster c has the cores 3c (AIC), 3c + 1 and 3c + 2 (AIV).
+AIC, AIV = 0, 1
+CORES_PER_CLUSTER = 3
+
+# Bits of `TensorArgument.access`.
+READS, WRITES, WHOLE_LINES = 1, 2, 4
+
+# Values of `Submission.callable` that need no core.
+NO_KERNEL, HOST_ACCESS = -1, -2
+
+# `Report.outcome`, and from CHECK_FAILED on also `Fault.cause`.
+FINISHED, SUSPENDED, ABANDONED, CHECK_FAILED, TIMED_OUT, BARRIER_BROKEN, CRASHED = range(7)
+
+NO_SITE = -1
+NO_BLOCK = 1 << 30
+NEVER = 1 << 62
+BUFFER_INDEX_BITS = (MAX_BUFFERS - 1).bit_length()
+
+MAX_AFTER = 256  # in one record; the host joins longer lists first
+MAX_SUBMISSION_BYTES = 8192
+RING_BYTES_PER_TASK = 256
+TOKEN_SLOTS = 1024
+REPORT_SLOTS = 4 * TOKEN_SLOTS  # a token is reported at most twice, and held cores add a few
+# How much estimated work may wait in a worker's ring: enough to cover the AICPU's time to wake.
+QUEUE_NS = 500_000
+# A block shorter than this costs more to spread over workers than to run, so it adds no load.
+CHEAP_NS = 1_000
+
+
+@record
+class Doorbell(Record):
+    """A futex word; see `runtime.native.waiting`."""
+
+    state: Annotated[Shared, OWN_LINE]
+
+
+@record
+class Buffer(Record):
+    """An allocation. All its views have one dtype, so regions and shadows count elements."""
+
+    key: Annotated[I64, OWN_LINE]  # what its tensors must carry; 0 once they may not be used
+    offset: I64
+    elements: I64
+    pitch: U32  # the length of a row of the tensor that it was made for
+    dtype: U8
+    item_shift: U8  # log2 of an element's bytes
+    # The shadow is valid while either of these is set.
+    tracked: Shared  # some element may be unwritten
+    marked: Shared  # some element may carry a failure mark
+    unwritten: Shared  # an estimate; at 0 a worker counts, and clears `tracked` if it agrees
+
+
+@record
+class Callable(Record):
+    code_offset: I64
+    code_bytes: I64
+    core_type: I64
+
+
+@record
+class Submission(Record):
+    """A task. Its `TensorArgument`s follow, then its scalars, then the ids of its `after`.
+
+    It stays in the ring until the task retires, so cores read their arguments from here.
+    """
+
+    id: I64
+    site_code: I64  # the host's id of the submitting code object
+    site_instruction: I32
+    size: I32
+    callable: I32
+    blocks: I32
+    after_count: I32
+    tensor_count: U8
+    scalar_count: U8
+    sync_start: U8
+    run_ns: Shared
+    failed_block: Shared  # the lowest, or NO_BLOCK
+    arrivals: Shared  # at every `sync_all` so far
+    exits: Shared
+
+
+@record
+class TensorArgument(Record):
+    origin: I64
+    buffer: I32
+    access: U8
+    rank: U8
+    shape: Annotated[Array[U32], Inline(MAX_RANK)]
+    strides: Annotated[Array[U32], Inline(MAX_RANK)]
+
+
+@record
+class Token(Record):
+    """Tells a core to run one block of a task."""
+
+    submission: Submission
+    epoch: I64  # void unless it is the worker's own, or RESERVED
+    block: I32
+    core: I32
+    charge_ns: I64  # what the AICPU added to the worker's load for it
+
+
+RESERVED = -1
+
+
+@record
+class Report(Record):
+    task: I64
+    token: I64  # its number in the ring; -1 once the core is held
+    charge_ns: I32
+    measured_ns: I32  # 0 if it was not timed
+    core: I32
+    outcome: U8
+    recall: U8  # the worker began a new epoch: its unstarted tokens must be issued again
+
+
+@record
+class Link(Record):
+    """The rings between the AICPU and one worker."""
+
+    bell: Annotated[Doorbell, Inline()]
+    issued: Annotated[Shared, OWN_LINE]
+    epoch: I64  # the AICPU's
+    taken: Annotated[Shared, OWN_LINE]  # tokens acknowledged or skipped
+    reported: Shared
+    pid: Annotated[I64, OWN_LINE]
+    exit_signal: I64
+    deaths: Shared  # counted by the supervisor
+    recoveries: Shared  # a new worker starts once the AICPU has cleared up after each death
+    tokens: Annotated[Array[Token], Inline(TOKEN_SLOTS), OWN_LINE]
+    reports: Annotated[Array[Report], Inline(REPORT_SLOTS)]
+
+
+@record
+class Fault(Record):
+    cause: I32
+    block: I32
+    site: I64  # in the kernel: where it failed, or was last seen
+    values: Annotated[Array[I64], Inline(FAULT_VALUES)]
+
+
+@record
+class CoreStatus(Record):
+    submission: Annotated[Shared, OWN_LINE]  # the offset in GM of what it runs, or 0
+    fault: Annotated[Fault, Inline()]  # `block` and `site` are current while it runs
+
+
+@record
+class Failure(Record):
+    """What the host needs to write a task's error message."""
+
+    task: I64
+    site_code: I64
+    site_instruction: I32
+    callable: I32
+    blocks: I32
+    core: I32
+    fault: Annotated[Fault, Inline()]
+
+
+@record
+class Board(Record):
+    # Set by the host before the device starts.
+    clusters: I64
+    workers: I64
+    task_window: I64
+    ring_bytes: I64  # a power of two
+    failure_slots: I64
+    timeout_ns: I64
+    shadow_distance: I64  # from a buffer to its shadow
+    skip_invalidate: I64
+    ub_bytes: I64
+    l1_bytes: I64
+    l0a_bytes: I64
+    l0b_bytes: I64
+    l0c_bytes: I64
+    aicpu_code: Annotated[Callable, Inline()]
+    worker_code: Annotated[Callable, Inline()]
+    # Set by the supervisor.
+    aicpu_pid: I64
+    lost: Shared
+    # The host's side of the submission ring.
+    submitted: Annotated[Shared, OWN_LINE]
+    wake_host_at: Annotated[Shared, OWN_LINE]  # a value of `retired`, or NEVER
+    # The AICPU's side. Tasks retire in order, so every task below `retired` is over.
+    retired: Annotated[Shared, OWN_LINE]
+    retired_bytes: Shared
+    granted_access: Shared  # the id of the last HOST_ACCESS whose turn came
+    failure_count: Shared
+    edge_count: Annotated[I64, OWN_LINE]
+
+    host_bell: Annotated[Doorbell, Inline(), OWN_LINE]
+    aicpu_bell: Annotated[Doorbell, Inline()]
+    cores: Annotated[Array[CoreStatus], Inline(MAX_CLUSTERS * CORES_PER_CLUSTER), OWN_LINE]
+    links: Annotated[Array[Link], Inline(MAX_WORKERS)]
+    buffers: Annotated[Array[Buffer], Inline(MAX_BUFFERS)]
+    callables: Annotated[Array[Callable], Inline(MAX_CALLABLES)]
+    # The host reads these at least once per window of submissions, so two windows cannot overflow.
+    failures: Annotated[Array[Failure], Inline(2 * MAX_TASK_WINDOW)]
+    # A record that starts near the ring's end runs on past it, and is never split.
+    ring: Annotated[
+        Array[U8], Inline(MAX_TASK_WINDOW * RING_BYTES_PER_TASK + MAX_SUBMISSION_BYTES), OWN_LINE
+    ]

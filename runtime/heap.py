@@ -1,0 +1,81 @@
+"""Heap rings: memory that waits, oldest first, for the tasks that may still use it.
+
+A ring is one in its order and its capacity, but its blocks need not be neighbours. So every byte
+is usable, and whether an allocation fits never depends on where a cursor happened to stand.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+_PATIENCE_SECONDS = 0.02
+
+
+class Block(NamedTuple):
+    buffer: int  # its record's index
+    offset: int
+    size: int
+
+
+class Progress(Protocol):
+    def retired(self) -> int:
+        """Every task with a lower id is over."""
+
+    def wait_until(self, retired: int, timeout: float | None = None) -> bool:
+        """Returns False if the time ran out first."""
+
+
+class _Batch(NamedTuple):
+    free_at: int  # a value of `retired`
+    size: int
+    blocks: list[Block]
+
+
+class HeapRing:
+    def __init__(
+        self,
+        progress: Progress,
+        release: Callable[[Block], None],
+        *,
+        soft_limit: int,
+        least_batches: int,
+    ) -> None:
+        self.waiting_bytes = 0
+        self._progress, self._release = progress, release
+        self._soft_limit, self._least_batches = soft_limit, least_batches
+        self._batches: deque[_Batch] = deque()
+
+    def add(self, blocks: list[Block], size: int, free_at: int) -> None:
+        self._batches.append(_Batch(free_at, size, blocks))
+        self.waiting_bytes += size
+
+    def reclaim(self) -> None:
+        batches = self._batches
+        retired = self._progress.retired() if batches else 0
+        while batches and batches[0].free_at <= retired:
+            _, size, blocks = batches.popleft()
+            self.waiting_bytes -= size
+            for block in blocks:
+                self._release(block)
+
+    def shrink_to(self, limit: int) -> None:
+        """Block until at most `limit` bytes are waiting."""
+        while self.waiting_bytes > limit:
+            self._progress.wait_until(self._batches[0].free_at)
+            self.reclaim()
+
+    def throttle(self) -> None:
+        """Let the device catch up, so that new blocks reuse warm pages instead of touching new.
+
+        This never waits for long: if the device is slow, the limit grows instead.
+        """
+        batches = self._batches
+        if self.waiting_bytes <= self._soft_limit:
+            return
+        self.reclaim()
+        if self.waiting_bytes > self._soft_limit and len(batches) > self._least_batches:
+            self._progress.wait_until(batches[len(batches) // 4].free_at, _PATIENCE_SECONDS)
+            before = self.waiting_bytes
+            self.reclaim()
+            if self.waiting_bytes == before:
+                self._soft_limit = 2 * self.waiting_bytes

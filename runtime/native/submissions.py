@@ -1,0 +1,31 @@
+"""Finding the parts of a submission, and the memory that they name."""
+
+from runtime.board import Board, Buffer, Submission, TensorArgument
+from runtime.native.functions import native
+from runtime.native.pointers import address_of, array_at, at, size_of, words_at
+from runtime.records import I64, Array
+
+
+@native
+def submission_at(board: Board, position: int) -> Submission:
+    return at(Submission, address_of(board.ring) + (position & (board.ring_bytes - 1)))
+
+
+@native
+def tensors_of(submission: Submission) -> Array[TensorArgument]:
+    return array_at(TensorArgument, address_of(submission) + size_of(Submission))
+
+
+@native
+def scalars_of(submission: Submission) -> Array[I64]:
+    return words_at(address_of(tensors_of(submission)[submission.tensor_count]))
+
+
+@native
+def after_of(submission: Submission) -> Array[I64]:
+    return words_at(address_of(scalars_of(submission)) + 8 * submission.scalar_count)
+
+
+@native
+def shadow_of(board: Board, buffer: Buffer) -> int:
+    return address_of(board) + buffer.offset + board.shadow_distance

@@ -1,0 +1,167 @@
+"""Atomics, calls through pointers, and the parts of the C library that native code uses."""
+
+import mmap as mmap_flags
+import time
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from runtime.native.functions import external, native
+from runtime.native.pointers import WORD, address_of, on_stack
+from runtime.records import I32, I64, Record, record
+
+_MAP_NORESERVE = 0x4000
+_PRIVATE_PAGES = mmap_flags.MAP_PRIVATE | mmap_flags.MAP_ANONYMOUS | _MAP_NORESERVE
+_READ_WRITE = mmap_flags.PROT_READ | mmap_flags.PROT_WRITE
+_WALL_CLOCK = time.CLOCK_MONOTONIC
+_CPU_CLOCK = time.CLOCK_THREAD_CPUTIME_ID
+
+
+@record
+class Timespec(Record):
+    seconds: I64
+    nanoseconds: I64
+
+
+@external
+def abort() -> None: ...
+@external
+def calloc(count: int, size: int) -> int: ...
+@external
+def free(address: int) -> None: ...
+@external
+def memset(address: int, byte: I32, count: int) -> int: ...
+@external
+def memchr(address: int, byte: I32, count: int) -> int: ...
+@external
+def memcpy(destination: int, source: int, count: int) -> int: ...
+@external
+def mmap(address: int, size: int, access: int, flags: int, file: int, offset: int) -> int: ...
+@external
+def mprotect(address: int, size: int, access: int) -> I32: ...
+@external
+def clock_gettime(clock: int, result: int) -> I32: ...
+@external
+def sched_yield() -> I32: ...
+@external
+def syscall(number: int, first: int, second: int, third: int, fourth: int) -> int: ...
+
+
+@native
+def allocate(size: int) -> int:
+    """Zeroed private memory. With none left the process ends, which the host reports."""
+    address = calloc(1, size)
+    if not address:
+        abort()
+    return address
+
+
+@native
+def reserve_pages(size: int) -> int:
+    """Zeroed private pages that cost nothing until touched."""
+    address = mmap(0, size, _READ_WRITE, _PRIVATE_PAGES, -1, 0)
+    if address == -1:
+        abort()
+    return address
+
+
+@native
+def _read_clock(clock: int) -> int:
+    now = on_stack(Timespec)
+    clock_gettime(clock, address_of(now))
+    return now.seconds * 1_000_000_000 + now.nanoseconds
+
+
+@native
+def wall_ns() -> int:
+    return _read_clock(_WALL_CLOCK)
+
+
+@native
+def cpu_ns() -> int:
+    return _read_clock(_CPU_CLOCK)
+
+
+def _word_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, WORD.as_pointer())
+
+
+def _define_atomic(operation: str) -> Any:
+    @intrinsic
+    def atomic(context: Any, address: Any, value: Any) -> Any:
+        return types.int64(
+            types.int64, types.int64
+        ), lambda context, builder, call, args: builder.atomic_rmw(
+            operation, _word_at(builder, args[0]), args[1], "seq_cst"
+        )
+
+    return atomic
+
+
+# Each takes the address of an int64 and an operand, and returns the old value.
+atomic_add = _define_atomic("add")
+atomic_or = _define_atomic("or")
+atomic_min = _define_atomic("min")
+
+
+@intrinsic
+def compare_and_swap(context: Any, address: Any, old: Any, new: Any) -> Any:
+    def lower(context: Any, builder: Any, call: Any, args: Any) -> Any:
+        result = builder.cmpxchg(_word_at(builder, args[0]), args[1], args[2], "seq_cst")
+        return builder.extract_value(result, 1)
+
+    return types.boolean(types.int64, types.int64, types.int64), lower
+
+
+@intrinsic
+def full_fence(context: Any) -> Any:
+    """Orders earlier stores before later loads, which release and acquire do not."""
+
+    def lower(context: Any, builder: Any, call: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.none(), lower
+
+
+@intrinsic
+def call_pointer(context: Any, function: Any, argument: Any) -> Any:
+    """Call a `void function(int64)`."""
+
+    def lower(context: Any, builder: Any, call: Any, args: Any) -> None:
+        function_type = ir.FunctionType(ir.VoidType(), [WORD])
+        builder.call(builder.inttoptr(args[0], function_type.as_pointer()), [args[1]])
+
+    return types.none(types.int64, types.int64), lower
+
+
+@intrinsic
+def process_word(context: Any) -> Any:
+    """The address of the one global variable, for a signal handler, which takes no argument."""
+
+    def lower(context: Any, builder: Any, call: Any, args: Any) -> Any:
+        variable = cgutils.add_global_variable(builder.module, WORD, "process_word")
+        variable.linkage, variable.initializer = "common", WORD(0)
+        return builder.ptrtoint(variable, WORD)
+
+    return types.int64(), lower
+
+
+@intrinsic
+def ceil_log2(context: Any, value: Any) -> Any:
+    def lower(context: Any, builder: Any, call: Any, args: Any) -> Any:
+        zeros = builder.ctlz(builder.sub(args[0], WORD(1)), ir.IntType(1)(0))
+        return builder.sub(WORD(64), zeros)
+
+    return types.int64(types.int64), lower
+
+
+@intrinsic
+def float32_bits(context: Any, value: Any) -> Any:
+    def lower(context: Any, builder: Any, call: Any, args: Any) -> Any:
+        narrow = builder.fptrunc(args[0], ir.FloatType())
+        return builder.zext(builder.bitcast(narrow, ir.IntType(32)), WORD)
+
+    return types.int64(types.float64), lower
