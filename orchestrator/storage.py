@@ -179,12 +179,15 @@ class Storage:
 
     def _take_after_draining(self, size: int) -> Block:
         if size <= self._settings.gm_bytes:
-            gc.collect()
-            self._collect_dropped()
             for ring in (self._dropped_ring, *self._heaps):
                 ring.shrink_to(0)
-        if block := self._take(size):
-            return block
+            if block := self._take(size):
+                return block
+            gc.collect()  # reference cycles may hold tensors that the program has dropped
+            self._collect_dropped()
+            self._dropped_ring.shrink_to(0)
+            if block := self._take(size):
+                return block
         raise UsageError(
             "out-of-memory",
             f"no room in GM for {format_bytes(size)}: "

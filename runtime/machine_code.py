@@ -9,7 +9,9 @@ import llvmlite
 import llvmlite.binding as llvm
 
 # LLVM turns loops and intrinsics into calls of these by itself.
-_ALWAYS_ALLOWED = {"memcpy", "memmove", "memset", "_GLOBAL_OFFSET_TABLE_"}
+_ALWAYS_ALLOWED = {"memcpy", "memmove", "memset"}
+# The loader maps code and constants apart, and a 32-bit offset does not always reach.
+_CODE_MODEL = "large"
 _ELF_SYMBOL = struct.Struct("<IBBHQQ")
 
 
@@ -24,14 +26,14 @@ def host_cpu() -> tuple[str, str]:
 
 def toolchain() -> tuple[str, ...]:
     """What machine code depends on besides its source: part of every cache key."""
-    return (llvmlite.__version__, llvm.get_process_triple(), *host_cpu())
+    return (llvmlite.__version__, llvm.get_process_triple(), _CODE_MODEL, *host_cpu())
 
 
 def target_machine(level: int = 2) -> llvm.TargetMachine:
     name, features = host_cpu()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target.create_target_machine(
-        cpu=name, features=features, opt=level, reloc="pic", codemodel="small"
+        cpu=name, features=features, opt=level, reloc="static", codemodel=_CODE_MODEL
     )
 
 
