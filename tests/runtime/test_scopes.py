@@ -1,0 +1,150 @@
+"""The task window, heap rings and the life of memory."""
+
+import contextlib
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orchestrator import Device
+from runtime.allocator import Allocator
+from tests.runtime.kernels import Gate, copy, fill, gated_copy, increment, raises, wait_for
+
+
+def test_one_scope_streams_through_a_smaller_window():
+    with Device(task_window=32) as device, device.scope():
+        x = device.alloc(16, fill=0)
+        for _ in range(20_000):
+            device.submit(increment, x)
+        assert (x.numpy() == 20_000).all()
+
+
+def test_an_empty_heap_is_wholly_usable_wherever_its_last_block_was():
+    with Device(heap_bytes=6 * 1024) as device:
+        out = device.empty(256)
+        for number, kib in enumerate([[4], [4], [2], [1, 5], [6]]):
+            with device.scope():
+                for size in kib:
+                    temporary = device.alloc(256 * size)
+                    device.submit(fill, temporary, number)
+                device.submit(copy, temporary[:256], out)
+            assert (out.numpy() == number).all()
+
+
+def test_use_after_scope_names_both_sites(device):
+    out = device.zeros((16, 16))
+    with device.scope():
+        with device.scope():  # the inner scope
+            t = device.alloc((16, 16))
+            device.submit(fill, t, 1.0)
+        with raises("use-after-scope", "t = device.alloc", "the inner scope", "submit(copy, t"):
+            device.submit(copy, t, out)
+    with device.scope(), device.scope():
+        device.alloc((16, 16), fill=9)  # takes over its memory
+        with raises("use-after-scope", "t[0].numpy()"):
+            t[0].numpy()
+        with raises("use-after-scope"):
+            t.copy_from(0)
+    assert not out.numpy().any()
+
+
+def test_a_heap_that_can_never_free_enough_says_so():
+    with Device(heap_bytes=4096) as device:
+        with device.scope():  # the greedy scope
+            kept = device.alloc(768, fill=1)
+            with raises("heap-deadlock", "4 KiB", "3 KiB", "5,120", "device.alloc(512)") as caught:
+                device.alloc(512)
+            assert caught.value.code == 2
+            device.alloc(256)
+            assert (kept.numpy() == 1).all()
+        with device.scope():
+            device.alloc(1024)
+
+
+def test_alloc_waits_for_a_slow_user_of_the_heap_and_calls_it_no_deadlock():
+    with Device(heap_bytes=1024) as device:
+        gate, out = Gate(device), device.empty(256)
+        with device.scope():
+            device.submit(gated_copy, gate.tensor, device.alloc(256, fill=1), out)
+        opener = threading.Timer(0.6, gate.open)  # past simpler's half-second guess
+        opener.start()
+        with device.scope():
+            device.alloc(256, fill=2)
+        opener.join()
+        assert (out.numpy() == 1).all()
+
+
+def test_a_slow_task_does_not_block_alloc_while_the_heap_has_room(device):
+    gate, out = Gate(device), device.empty(8)
+    device.submit(gated_copy, gate.tensor, device.zeros(8), out)
+    for _ in range(40):
+        with device.scope():
+            device.alloc(1 << 18)
+    gate.open()
+    device.wait()
+
+
+def test_a_dropped_tensor_lives_until_its_task_has_run(device):
+    gate, out = Gate(device), device.empty(64)
+    device.submit(gated_copy, gate.tensor, device.tensor(np.full(64, 7, np.float32)), out)
+    wait_for(device.running)
+    others = [device.zeros(64) for _ in range(10)]
+    gate.open()
+    assert (out.numpy() == 7).all()
+    assert not any(other.numpy().any() for other in others)
+
+
+def test_memory_is_reused_and_running_out_changes_nothing():
+    with Device(gm_bytes=1 << 20) as device:
+        kept = device.tensor(np.arange(8, dtype=np.float32))
+        for _ in range(200):
+            device.submit(fill, device.empty(100_000)[:8], 1.0)
+        with raises("out-of-memory", "1 MiB", "gm_bytes"):
+            device.zeros(1 << 18)
+        with raises("out-of-memory"):
+            device.empty((1 << 30, 1 << 30))
+        assert not device.zeros(200_000).numpy().any()
+        assert kept.numpy().tolist() == list(range(8))
+        device.wait()
+        assert device.statistics().gm_bytes == 64
+
+
+@pytest.mark.parametrize("elements", [16, 9_000_001])
+def test_recycled_memory_is_zero_or_unwritten(device, elements):
+    for _ in range(2):
+        used = device.empty(elements)
+        used[1:].copy_from(1)
+        del used
+        device.wait()
+        with raises("uninitialized", f"{elements:,} of"):
+            device.empty(elements).numpy()
+        device.wait()
+        assert not device.zeros(elements).numpy().any()
+
+
+def test_scopes_nest_64_deep(device):
+    with contextlib.ExitStack() as stack:
+        for _ in range(64):
+            stack.enter_context(device.scope())
+            device.alloc(8)
+        with raises("invalid-args", "64"):
+            stack.enter_context(device.scope())
+    assert device.statistics().scope_depth == 0
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(-40, 40).filter(bool), max_size=80))
+def test_the_allocator_never_overlaps_ranges_and_merges_all_that_is_freed(steps):
+    allocator, live = Allocator(100, 600), []
+    for step in steps:
+        if step < 0 and live:
+            allocator.give_back(*live.pop(step % len(live)))
+        elif step > 0 and (start := allocator.take(step)) is not None:
+            assert 100 <= start <= 600 - step
+            assert all(start + step <= other or other + size <= start for other, size in live)
+            live.append((start, step))
+    for taken in live:
+        allocator.give_back(*taken)
+    assert allocator.take(500) == 100
