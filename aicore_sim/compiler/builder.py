@@ -24,6 +24,7 @@ _CORE_REMEDIES = {
     "aiv": 'needs a cube core. Mark the kernel `@pl.kernel(core="aic")`.',
 }
 _MAX_FOLDED_BITS = 4096
+_MAX_STEPS = 200_000
 
 
 def is_number(x: Any) -> bool:
@@ -87,6 +88,16 @@ class Builder:
         self.place = ir.Place(kernel.source)
         self.whole_kernel = ir.Region()
         self.block = self.whole_kernel.body
+        self._steps = 0
+
+    def count_step(self) -> None:
+        """Inlining and unrolling multiply, so a short kernel could take hours to read."""
+        self._steps += 1
+        if self._steps > _MAX_STEPS:
+            raise self.error(
+                f"it grows past {_MAX_STEPS:,} expressions once its helpers are inlined and its "
+                "loops over tuples are unrolled. Use loops over `range`."
+            )
 
     def error(self, problem: str, kind: str = "compile") -> CompileError:
         return CompileError(kind, f"`{self.kernel.name}`: {problem}\n{self.place.quoted()}")

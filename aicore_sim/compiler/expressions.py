@@ -65,6 +65,7 @@ class ExpressionReader:
         outer = self.b.place
         self.b.place = ir.Place(SourceLine(self.definition.source.file, node.lineno), outer.calls)
         try:
+            self.b.count_step()
             return getattr(self, f"_{type(node).__name__}", self._refuse)(node)
         finally:
             self.b.place = outer

@@ -12,6 +12,8 @@ from aicore_sim.compiler.lowering import VECTOR_BYTES, Lowering, offset_of
 from runtime.records import CACHE_LINE
 from runtime.shadow_states import UNWRITTEN, WRITTEN
 
+_STRIP = 4
+
 
 class Elements:
     """The element, or the rows and columns, of an operation's view. Already bounds-checked."""
@@ -129,32 +131,44 @@ class Elements:
         dirty = cache + slot * 8 + offset_of(abi.DataCache, "dirty")
         return data + (self.address & CACHE_LINE - 1), dirty
 
-    def copy(self, on_chip: Reg, pitch: int, to_chip: bool) -> None:
+    def rows(self) -> tuple[Reg, Reg]:
+        """The address of the first row, and the bytes from one row to the next."""
+        return self.address, self.strides[0] * self._view.dtype.size
+
+    def rows_if(self, condition: Reg, otherwise: tuple[Reg, Reg]) -> tuple[Reg, Reg]:
+        address, pitch = map(condition.select, self.rows(), otherwise)
+        return address, pitch
+
+    def copy(self, on_chip: Reg, pitch: Reg, to_chip: bool) -> None:
         """Move the elements to or from rows that are `pitch` bytes apart."""
-        code, size = self._code, self._view.dtype.size
-        (rows, columns), (down, across) = self.counts, self.strides
+        code, (rows, columns), (first, down) = self._code, self.counts, self.rows()
 
         def by_rows() -> None:
             with code.loop(rows) as row:
-                ends = [on_chip + row * pitch, self.address + row * (down * size)]
-                code.copy_bytes(ends[not to_chip], ends[to_chip], columns * size)
+                ends = [on_chip + row * pitch, first + row * down]
+                code.copy_bytes(ends[not to_chip], ends[to_chip], columns * self._view.dtype.size)
 
-        def by_elements(code: Function, gm: Reg, chip: Reg, pitch: Reg, *block: Reg) -> None:
-            rows, columns, down, across = _densest_last(*block)
-            swapped = across.differs(block[3])
-            chip_down, chip_across = swapped.select(size, pitch), swapped.select(pitch, size)
-            with code.loop(rows) as row, code.loop(columns) as column:
-                ends = [
-                    chip + row * chip_down + column * chip_across,
-                    gm + (row * down + column * across) * size,
-                ]
-                code.store(ends[not to_chip], code.load(ends[to_chip], UNSIGNED[size * 8]))
+        is_packed = self.strides[1].equals(1)
+        code.either(is_packed, by_rows, lambda: self.copy_strided(on_chip, pitch, to_chip))
 
-        name = f"{'load' if to_chip else 'store'}_strided_{size}"
-        operands = (self.address, on_chip, code.constant(pitch), *self.counts, *self.strides)
-        code.either(
-            across.equals(1), by_rows, lambda: code.call_shared(name, by_elements, *operands)
-        )
+    def copy_strided(self, on_chip: Reg, pitch: Reg, to_chip: bool) -> None:
+        size = self._view.dtype.size
+        ends = [(on_chip, pitch, self._code.constant(size)), (*self.rows(), self.strides[1] * size)]
+        body = functools.partial(_copy_strided, UNSIGNED[size * 8])
+        operands = (*self.counts, *ends[not to_chip], *ends[to_chip])
+        self._code.call_shared(f"copy_strided_{size}", body, *operands)
+
+
+def _copy_strided(word: DType, code: Function, rows: Reg, columns: Reg, *ends: Reg) -> None:
+    """Works down narrow strips, so that a transposed side uses its cache lines up in turn."""
+    target, target_down, target_across, source, source_down, source_across = ends
+    in_strips = columns & -_STRIP
+    for start, stop, width in ((code.constant(0), in_strips, _STRIP), (in_strips, columns, 1)):
+        with code.loop(stop, width, start) as column, code.loop(rows) as row:
+            to = target + row * target_down + column * target_across
+            origin = source + row * source_down + column * source_across
+            for k in range(width):
+                code.store(to + target_across * k, code.load(origin + source_across * k, word))
 
 
 def _densest_last(rows: Reg, columns: Reg, down: Reg, across: Reg) -> tuple[Reg, Reg, Reg, Reg]:

@@ -178,6 +178,17 @@ class Program(NamedTuple):
     body: Block
 
 
+def blocks(block: Block) -> Iterator[Block]:
+    """The block, and every block within it."""
+    yield block
+    for node in block:
+        if isinstance(node, If):
+            yield from blocks(node.then)
+            yield from blocks(node.otherwise)
+        elif isinstance(node, Loop | Region):
+            yield from blocks(node.body)
+
+
 def operations(block: Block) -> Iterator[Op]:
     """Every operation, in the order of the source."""
     for node in block:

@@ -9,6 +9,7 @@ from aicore_sim import abi
 from aicore_sim.compiled import Site
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.element_types import I64, U32, DType
+from aicore_sim.compiler.forwarding import Forwarding
 from aicore_sim.compiler.llvm_text import Function, Module, Reg, Variable
 from runtime.records import Record, fields
 from runtime.settings import Settings
@@ -41,6 +42,9 @@ class Lowering:
         # The tensors that are reached through the data cache, and whether to write them.
         self.cached_tensors = dict.fromkeys((op.view.tensor for op in cached), False)
         self.cached_tensors.update((op.view.tensor, True) for op in cached if not op.result)
+        self.forwarding = Forwarding(program)
+        # The address and pitch of each tile that may lie in GM instead of on the chip.
+        self.forwarded: dict[ir.Storage, tuple[Reg, Reg]] = {}
         self._values: dict[ir.Value, Reg] = {}
         self._variables: dict[ir.Value, Variable] = {}
         self._ends: dict[ir.Region, str] = {}
@@ -60,7 +64,7 @@ class Lowering:
             getattr(self, f"_{type(node).__name__}")(node)
 
     def _Op(self, op: ir.Op) -> None:
-        result = op.instruction.lower(self, op)
+        result = None if op in self.forwarding.postponed else op.instruction.lower(self, op)
         if result is not None:
             self._values[op.result] = result
 
@@ -148,8 +152,13 @@ class Lowering:
 
     def address(self, tile: ir.Tile, row: Reg | int = 0, column: Reg | int = 0) -> Reg:
         storage = tile.storage
+        start, pitch = self.forwarded.get(storage) or self.home(storage)
+        return start + pitch * row + column * storage.dtype.size
+
+    def home(self, storage: ir.Storage) -> tuple[Reg, Reg]:
+        """The address and pitch of a tile's own bytes."""
         start = self.core_field(storage.memory.lower()) + storage.address
-        return start + row * storage.pitch + column * storage.dtype.size
+        return start, self.code.constant(storage.pitch)
 
     def read(self, operand: Any, row: Reg | int, column: Reg | int, lanes: int) -> Reg:
         """Lanes of a tile's row. A scalar, a lone row or a lone column is broadcast."""

@@ -70,14 +70,9 @@ class _Lifetimes:
     def _is_unused_join(self, op: ir.Op) -> bool:
         return "joins_paths" in op.options and op.writes not in self.after[op]
 
-    def drop_unused_joins(self, block: ir.Block) -> None:
-        block[:] = [n for n in block if not (isinstance(n, ir.Op) and self._is_unused_join(n))]
-        for node in block:
-            if isinstance(node, ir.If):
-                self.drop_unused_joins(node.then)
-                self.drop_unused_joins(node.otherwise)
-            elif isinstance(node, ir.Loop | ir.Region):
-                self.drop_unused_joins(node.body)
+    def drop_unused_joins(self, body: ir.Block) -> None:
+        for block in ir.blocks(body):
+            block[:] = [n for n in block if not (isinstance(n, ir.Op) and self._is_unused_join(n))]
 
 
 class _Slot:
@@ -168,7 +163,7 @@ def _overflow(
         f"{memory}{gaps} and {chip.name} has {format_bytes(capacity)}. It holds these at once:"
     ]
     for slot in sorted((slot for slot in slots if slot in live), key=lambda slot: -slot.nbytes):
-        tile = next((tile for tile in slot.tiles if tile.name), slot.tiles[0])
+        tile = min(slot.tiles, key=lambda tile: (not tile.name, tile.place.source))
         name = f"`{tile.name}`" if tile.name else "a temporary"
         lines.append(
             f"  {name} ({tile.place.source}), {tile.shape[0]}x{tile.shape[1]} {tile.dtype}, "

@@ -169,7 +169,7 @@ def convert(x: Reg, dtype: DType, mode: str | None = None, saturate: bool = Fals
         x = x if mode in (None, "trunc") else round_to_whole(x, str(mode))
         if saturate:
             return _clamp_to_integer(x, dtype)
-        x = (absolute(x) < math.inf).select(x, 0.0)
+        x = (absolute(x) < (math.inf if dtype.bits == 64 else 2.0**63)).select(x, 0.0)
         low_bits = _clamp_to_integer(x, I64).to(dtype)
         return (x > 0).select(_clamp_to_integer(x, U64), low_bits) if dtype is U64 else low_bits
     if saturate and source.lowest < dtype.lowest:

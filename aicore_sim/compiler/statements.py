@@ -44,6 +44,9 @@ class FunctionReader(ExpressionReader):
         if self._is_kernel:
             return None
         paths += self._returns.paths
+        region = self._returns.region
+        if len(paths) == 1 and paths[0].block is region.body:  # it only returns at its end
+            self.b.block[-1:] = [node for node in region.body if not isinstance(node, ir.Exit)]
         return self.meet([path._replace(names={RESULT: path.names[RESULT]}) for path in paths])
 
     def call_helper(self, helper: Func, arguments: dict[str, Any]) -> Any:

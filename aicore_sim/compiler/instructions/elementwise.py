@@ -116,9 +116,7 @@ def operand_type(
 
 
 def adapted(b: Builder, x: Any, dtype: DType) -> Any:
-    if isinstance(x, ir.Tile):
-        return x
-    return b.adapt(x, dtype)
+    return x if isinstance(x, ir.Tile) else b.adapt(x, dtype)
 
 
 def emit(
@@ -194,7 +192,9 @@ TNOT = arithmetic("TNOT", BITS, operator.invert, operator.invert)
 TSHL = arithmetic("TSHL", INTEGERS, _shift_tile(operator.lshift))
 TSHR = arithmetic("TSHR", INTEGERS, _shift_tile(operator.rshift))
 FLOOR_DIVIDE = arithmetic("floor_divide", NUMBERS, numerics.floor_divide, fold=operator.floordiv)
-SHIFT_LEFT = arithmetic("shift_left", INTEGERS, _shift_scalar(operator.lshift))
+SHIFT_LEFT = arithmetic(
+    "shift_left", INTEGERS, _shift_scalar(operator.lshift), fold=lambda x, n: x << min(n, 64)
+)
 SHIFT_RIGHT = arithmetic(
     "shift_right", INTEGERS, _shift_scalar(operator.rshift), fold=operator.rshift
 )

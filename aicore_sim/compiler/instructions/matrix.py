@@ -28,7 +28,7 @@ def _lower_matmul(lowering: Lowering, op: ir.Op) -> None:
     lanes = lanes_for([result], result.shape[1], width)
     depth, panel = lowering.reg(left.valid[1]), lowering.core_field("scratch")
 
-    factors, pitch = lowering.address(left), left.storage.pitch
+    factors, pitch = lowering.home(left.storage)[0], left.storage.pitch
     if left.dtype is not wide:
         factors, pitch = panel + abi.SCRATCH_BYTES // 2, pitch * wide.size // left.dtype.size
         run = lanes_for([left], left.shape[1], 16)

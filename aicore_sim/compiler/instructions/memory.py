@@ -25,19 +25,53 @@ def _lower_load(lowering: Lowering, op: ir.Op) -> None:
     elements.check_written()
     if len(op.operands) > 1:
         fill(lowering, op.result, op.operands[1])
-    elements.copy(lowering.address(op.result), op.result.storage.pitch, to_chip=True)
+    home = lowering.home(op.result.storage)
+    if op in lowering.forwarding.loads:
+        in_place = elements.strides[1].equals(1)
+        with lowering.code.when(~in_place):
+            elements.copy_strided(*home, to_chip=True)
+        lowering.forwarded[op.result.storage] = elements.rows_if(in_place, home)
+    else:
+        elements.copy(*home, to_chip=True)
+
+
+def _compute_into_gm(lowering: Lowering, store: ir.Op, elements: Elements) -> None:
+    producer = lowering.forwarding.stores[store]
+    result = producer.result
+    direct = elements.strides[1].equals(1)
+    address, pitch = elements.rows()
+
+    def end(tile: ir.Storage, first: Reg, down: Reg) -> Reg:
+        return first + down * (tile.shape[0] - 1) + tile.pitch
+
+    # An operand that lies in GM must be clear of the result, or exactly where that goes.
+    for operand in filter(lowering.forwarded.__contains__, producer.reads):
+        start, step = lowering.forwarded[operand]
+        is_safe = end(operand, start, step) <= address
+        is_safe |= end(result.storage, address, pitch) <= start
+        if (operand.shape, operand.dtype) == (result.shape, result.dtype):
+            is_safe |= start.equals(address) & step.equals(pitch)
+        direct &= is_safe
+    home = lowering.home(result.storage)
+    lowering.forwarded[result.storage] = elements.rows_if(direct, home)
+    producer.instruction.lower(lowering, producer)
+    with lowering.code.when(~direct):
+        elements.copy(*home, to_chip=False)
 
 
 def _lower_store(lowering: Lowering, op: ir.Op) -> None:
     (view, tile), elements = op.operands, Elements(lowering, op)
     elements.bypass_cache()
-    address, pitch = lowering.address(tile), tile.storage.pitch
+    address, pitch = lowering.home(tile.storage)
     if tile.dtype is not view.dtype:
         address, lanes = lowering.core_field("scratch"), lanes_for([tile], tile.shape[1])
         with lowering.over(tile.valid, lanes) as (row, column):
             values = _converted(lowering.read(tile, row, column, lanes), view)
             lowering.code.store(address + row * pitch + column * view.dtype.size, values)
-    elements.copy(address, pitch, to_chip=False)
+    if op in lowering.forwarding.stores:
+        _compute_into_gm(lowering, op, elements)
+    else:
+        elements.copy(address, pitch, to_chip=False)
     elements.mark_written()
 
 

@@ -25,10 +25,8 @@ def fill(lowering: Lowering, tile: ir.Tile, value: ir.Value) -> None:
 
 def _lower_move(lowering: Lowering, op: ir.Op) -> None:
     (source,), target = op.operands, op.result
-    if (source.storage.memory, source.storage.address) == (
-        target.storage.memory,
-        target.storage.address,
-    ):
+    places = {(tile.storage.memory, tile.storage.address) for tile in (source, target)}
+    if len(places) == 1 and source.storage not in lowering.forwarded:
         return
     lanes = lanes_for([source, target], target.shape[1], VECTOR_BYTES // target.dtype.size)
     with lowering.over(target.valid, lanes) as (row, column):
