@@ -309,7 +309,7 @@ def test_other_processors_need_no_library(monkeypatch, architecture, cpu, featur
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu")
-    machine = target.create_target_machine(cpu=cpu, opt=1, reloc="pic", codemodel="small")
+    machine = target.create_target_machine(cpu=cpu, opt=1, reloc="static", codemodel="large")
     monkeypatch.setattr(pipeline, "_host_features", lambda: frozenset([architecture, *features]))
     monkeypatch.setattr(
         pipeline, "_object_code", lambda text: pipeline.generate_code(text, machine)
