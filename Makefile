@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/python -m orchestrator run vector_example
 
-test: .venv/.dev-installed
+test: .venv/.dev-installed .venv/compose
 	$(BIN)/python -m pytest -q
 
 lint: .venv/.dev-installed
@@ -17,6 +17,12 @@ lint: .venv/.dev-installed
 # Without these two variables OpenBLAS picks its best kernel, so numpy is a fair baseline.
 bench: .venv/.dev-installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ONLY)
+
+# Compose checks docker/compose.yaml. Without it, those tests are skipped.
+.venv/compose: | .venv/.installed
+	if command -v micromamba >/dev/null; then \
+	    micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge docker-compose; \
+	fi
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,7 +1,7 @@
 """`Device`: one simulated chip."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from sys import _getframe
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from orchestrator.call_site import caller
 from orchestrator.connection import Connection
 from orchestrator.diagnosis import Diagnosis
+from orchestrator.jobs.inside import default_id, require_held
 from orchestrator.launch.launcher import Launcher, Task
 from orchestrator.storage import Scope, Storage
 from orchestrator.tensor import Tensor
@@ -37,6 +38,7 @@ class Statistics:
     edges: int  # that the AICPU added between unfinished tasks, as of the last retirement
     gm_bytes: int  # in use, or waiting for a task that may use them
     scope_depth: int
+    scope_bytes: int  # in temporaries of the scopes that are still open, the root's included
     aicpu_pid: int  # each pid is 0 until the process has started
     worker_pids: tuple[int, ...]
 
@@ -51,7 +53,8 @@ class Device:
     def __init__(
         self, platform: str = "a5", *, config: str | os.PathLike[str] | None = None, **settings: Any
     ) -> None:
-        self.settings: Settings = load_settings(platform, config, **settings)
+        self.settings: Settings = load_settings(platform, config, default_id(), **settings)
+        require_held(self.settings.id)
         self.chip: Chip = self.settings.chip
         self._connection = connection = Connection(self.settings)
         self._storage = Storage(connection)
@@ -59,6 +62,22 @@ class Device:
         self._enqueue = self._launcher.enqueue
         self._diagnosis = Diagnosis(connection, self._launcher)
         self._transfers = Transfers(connection, self._storage, self._launcher, self._diagnosis)
+        self._report_to_job()
+
+    def _report_to_job(self) -> None:
+        if job_id := os.environ.get("TASKQUEUE_TASK_ID"):
+            from orchestrator.jobs.overrun import report_on_overrun
+
+            report_on_overrun(self, job_id)
+
+    def _reassign(self, settings: Settings) -> bool:
+        """For a pool's spare: become a job's device, if the settings differ in their id at most."""
+        if replace(self.settings, id=settings.id) != settings:
+            return False
+        require_held(settings.id)
+        self.settings = self._connection.settings = settings
+        self._report_to_job()
+        return True
 
     def tensor(self, array: "ArrayLike") -> Tensor:
         """A copy in GM of a numpy array or a DLPack tensor."""
@@ -136,6 +155,7 @@ class Device:
             edges=board.edge_count,
             gm_bytes=self._storage.used_bytes,
             scope_depth=self._storage.depth,
+            scope_bytes=self._storage.scope_bytes,
             aicpu_pid=board.aicpu_pid,
             worker_pids=tuple(board.links[index].pid for index in workers),
         )

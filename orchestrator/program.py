@@ -10,11 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from orchestrator.cli import BAD_USAGE, FAILED
+from orchestrator.cli import BAD_USAGE, FAILED, BadUsage
 from orchestrator.device import Device
-from orchestrator.examples import bundled
+from orchestrator.examples import bundled, find_program
 from orchestrator.testing import Comparison, recorded_comparisons
-from runtime.errors import RingsideError, SourceLine
+from runtime.errors import RingsideError, SourceLine, UsageError
 from runtime.processes import PACKAGES_ROOT
 
 _MODULE_NAME = "__program__"  # not `__main__`, so that a script's own entry point stays quiet
@@ -39,7 +39,26 @@ class _ScriptLoader(importlib.machinery.SourceFileLoader):
         return self.source_to_code(self.get_data(self.path), self.path)
 
 
-def run_program(path: Path, arguments: list[str], device: Device) -> int:
+def open_and_run(
+    program: str,
+    arguments: list[str],
+    open_device: Callable[[], Device],
+    on_error: Callable[[Exception], object] = lambda _: None,
+) -> int:
+    """Run a file or an example on a device of its own. Raises BadUsage if it cannot start."""
+    try:
+        path, device = find_program(program), open_device()
+    except (LookupError, UsageError) as error:
+        raise BadUsage(error) from None
+    try:
+        return run_program(path, arguments, device, on_error)
+    finally:
+        device.close()
+
+
+def run_program(
+    path: Path, arguments: list[str], device: Device, on_error: Callable[[Exception], object]
+) -> int:
     """Run it to its end, print any error and a summary, and return the exit status."""
     sys.argv = [str(path), *arguments]
     started, status = time.perf_counter(), 0
@@ -56,9 +75,11 @@ def run_program(path: Path, arguments: list[str], device: Device) -> int:
             print(f"error: {error}", file=sys.stderr)
             if "\n" not in error.message:  # it quotes no line of the program, so find one
                 print(_innermost_line(error), file=sys.stderr)
+            on_error(error)
             status = FAILED
-        except Exception:
+        except Exception as error:
             traceback.print_exc()
+            on_error(error)
             status = FAILED
     _print_summary(path, device, comparisons, time.perf_counter() - started, status)
     return status

@@ -88,6 +88,10 @@ class Storage:
     def depth(self) -> int:
         return len(self._scopes) - 1
 
+    @property
+    def scope_bytes(self) -> int:
+        return sum(scope.size for scope in self._scopes)
+
     def enter(self, scope: Scope) -> None:
         with self._connection.lock:
             self._connection.check_open()

@@ -58,12 +58,17 @@ class Settings:
 
 
 def load_settings(
-    platform: str = "a5", config: str | os.PathLike[str] | None = None, /, **keywords: Any
+    platform: str = "a5",
+    config: str | os.PathLike[str] | None = None,
+    default_id: int = 0,
+    /,
+    **keywords: Any,
 ) -> Settings:
     chip = load_chip(platform)
     from_file = {} if config is None else _checked(_read_file(config), _RULES, f" in {config}")
     given = _checked(keywords, _RULES)
     values = from_file | given
+    values.setdefault("id", default_id)
     values["faults"] = Faults(**from_file.get("faults", {}) | given.get("faults", {}))
     chip = dataclasses.replace(chip, clusters=values.pop("clusters", chip.clusters))
     # A worker hosts whole clusters, so any more workers than clusters would have no cores.

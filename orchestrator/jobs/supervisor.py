@@ -128,7 +128,7 @@ class Supervisor:
         self._reap()
         while self._child_status is None:
             if time.monotonic() >= deadline:
-                from orchestrator.jobs.inside import collect_reports
+                from orchestrator.jobs.overrun import collect_reports
 
                 self._explain(
                     f"the job overran its {max_time:g} s. Raise --max-time to give it longer "

@@ -18,6 +18,8 @@ JOB_VARIABLES = ("TASKQUEUE_INSIDE", "TASKQUEUE_TASK_ID", "TASKQUEUE_DEVICE_POOL
 class Host:
     """A machine of the test's own: a state folder, a working folder, and processes to clean up."""
 
+    orchestrator = (sys.executable, "-m", "orchestrator")
+
     def __init__(self, folder):
         self.folder = folder
         self.state = folder / "state"
@@ -63,6 +65,13 @@ class Host:
         job = self.detach("--device", ids, "sleep 600")
         self.until(lambda: self.status(job) == "running")
         return job
+
+    def start_pool(self, *arguments, **options):
+        pool = self.start(*self.orchestrator, "pool", *arguments, stderr=None, **options)
+        announcement = pool.stdout.readline()
+        assert announcement.startswith("serving device"), announcement
+        pool.address = announcement.split()[-1]
+        return pool
 
     def status(self, job):
         return self.submit("--status", job).stdout.strip()

@@ -1,0 +1,86 @@
+"""What the commands that send a program elsewhere have in common."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.cli import BadUsage
+from orchestrator.cli.device_options import settings_from
+from orchestrator.jobs.request import SUPERVISOR_FAILED, seconds
+
+if TYPE_CHECKING:
+    from orchestrator.pool import Result
+
+JOB_OPTIONS = ("send", "timeout", "max_time", "keys")
+
+
+def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """An argparse type that keeps the message of a ValueError."""
+
+    def convert(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def add_keys_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--keys", metavar="DIR", help="the folder of keys for network addresses")
+
+
+def add_job_options(parser: argparse.ArgumentParser) -> None:
+    add, limit = parser.add_argument, checked(seconds)
+    add("--send", action="append", metavar="FILE", help="a file that the program needs there")
+    add("--timeout", type=limit, metavar="S", help="limit on the wait for a device (600; 0: none)")
+    add("--max-time", type=limit, metavar="S", help="limit on the run (300; 0: none)")
+    add_keys_option(parser)
+
+
+def job_options(options: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `Pool.run` that the command line gave."""
+    given = {
+        "platform": options.platform,
+        "config": options.config,
+        "settings": settings_from(options),
+        "files": options.send,
+        "timeout": options.timeout,
+        "max_time": options.max_time,
+    }
+    return {name: value for name, value in given.items() if value is not None}
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    from orchestrator.jobs.request import Refusal
+    from orchestrator.pool import PoolError
+    from runtime.errors import UsageError
+
+    try:
+        yield
+    except (UsageError, Refusal) as error:
+        raise BadUsage(error) from None
+    except (PoolError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(SUPERVISOR_FAILED) from None
+
+
+def show(stream: str, text: str) -> None:
+    """Print a job's output as the bytes that it wrote."""
+    file = getattr(sys, stream)
+    file.flush()
+    file.buffer.write(text.encode(errors="surrogateescape"))
+    file.flush()
+
+
+def deliver(result: "Result", folder: str = os.curdir) -> None:
+    """Say why the job was cut short, if it was, and write the files that it made."""
+    from orchestrator.pool.protocol import write_files
+
+    if result.error and result.error.kind in ("job", "pool"):  # the program printed any other
+        print(f"error: {result.error.message}", file=sys.stderr)
+    write_files(folder, result.files)

@@ -1,0 +1,265 @@
+"""A real pool, reached by the command line, the asyncio client, and clients that misbehave."""
+
+import asyncio
+import signal
+import stat
+import sys
+import textwrap
+
+import psutil
+import pytest
+import zmq
+
+from orchestrator.pool import Pool, PoolError, access, protocol
+from runtime.errors import CompileError, UsageError
+
+SLEEPER = """
+    import os, time
+    def main(dev):
+        print(os.getpid())
+        time.sleep(600)
+"""
+
+
+@pytest.fixture(scope="module")
+def address(module_host):
+    return module_host.start_pool("--device", "2-3").address
+
+
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(text, name="program.py"):
+        (tmp_path / name).write_text(textwrap.dedent(text))
+        return tmp_path / name
+
+    return write
+
+
+def start_sleeper(host, program, *options):
+    client = host.start(*host.orchestrator, "run", program(SLEEPER), *options)
+    return client, int(client.stdout.readline())
+
+
+def is_free(host, ids):
+    return host.submit("--timeout", "30", "--device", ids, "--run", "true").returncode == 0
+
+
+def test_an_example_runs_on_the_default_socket_which_is_private(module_host, address):
+    result = module_host.run(*module_host.orchestrator, "run", "vector_example", "--pool", "local")
+    assert result.returncode == 0, result.stderr
+    assert "max diff" in result.stdout
+    (socket,) = module_host.state.glob("*.sock")
+    assert (address, stat.S_IMODE(socket.stat().st_mode)) == (f"ipc://{socket}", 0o600)
+
+
+def test_the_command_sends_files_and_gets_back_files_output_and_status(host, address, program):
+    program("FACTOR = 3", "helper.py")
+    path = program("""
+        import os, sys, helper
+        log = open("unflushed.txt", "w")
+        def main(dev):
+            os.mkdir("out")
+            with open("out/big.bin", "wb") as file:
+                file.write(bytes(range(256)) * 4096 * helper.FACTOR)
+            log.write("kept")
+            print(sys.argv[1:], dev.chip.name, dev.chip.clusters, dev.settings.id)
+            print("complaint", file=sys.stderr)
+            sys.exit(2)
+    """)
+    options = ["--platform", "a2a3", "--set", "clusters=2", "--device", "3", "--send", "helper.py"]
+    result = host.run(
+        *host.orchestrator, "run", path, "--pool", address, *options, "--", "-x", "é y", cwd="."
+    )
+    assert result.returncode == 2, result.stderr
+    assert result.stdout.startswith("['-x', 'é y'] a2a3 2 3\n")
+    assert "complaint" in result.stderr
+    assert (path.parent / "out/big.bin").read_bytes() == bytes(range(256)) * 4096 * 3
+    assert (path.parent / "unflushed.txt").read_text() == "kept"
+
+
+async def test_errors_come_back_with_their_class_and_kind(address, program):
+    pool = Pool(address)
+    result = await pool.run(
+        program("""
+        from aicore_sim import lang as pl
+        @pl.kernel
+        def backwards(x: pl.In):
+            pl.store(x, pl.load(x))
+        def main(dev):
+            dev.submit(backwards, dev.zeros((8, 32), "float32"))
+        """)
+    )
+    assert (result.status, type(result.error), result.error.kind) == (1, CompileError, "direction")
+    assert "program.py:5" in result.error.message and "program.py:5" in result.stderr
+    result = await pool.run(program("def main(dev): 1 / 0"))
+    assert (result.status, result.error.kind) == (1, "exception")
+    assert "ZeroDivisionError" in result.error.message
+    assert (await pool.run("no_such_example")).status == 2
+    assert (await pool.run("vector_example", settings={"wrokers": 1})).error.kind == "config"
+    assert "serves device 2,3" in (await pool.run("vector_example", device=0)).error.message
+    assert (await pool.run("vector_example", device_num=3)).status == 2
+    with pytest.raises(UsageError, match=r"missing\.py"):
+        await pool.run("missing.py")
+
+
+async def test_no_job_sees_anything_of_an_earlier_one(address, program):
+    path = program("""
+        import os, random, numpy as np
+        def main(dev):
+            print(hasattr(np, "stain"), "STAIN" in os.environ, os.path.exists("stain"))
+            print(random.random(), np.random.rand(), dev.settings.id, os.environ["TASK_DEVICE"])
+            np.stain = os.environ["STAIN"] = "1"
+            open("stain", "w").close()
+    """)
+    results = await asyncio.gather(*(Pool(address).run(path) for _ in range(5)))
+    rows = [result.stdout.split() for result in results]
+    assert {tuple(row[:3]) for row in rows} == {("False",) * 3}
+    assert len({row[3] for row in rows}) == len({row[4] for row in rows}) == 5
+    for row, result in zip(rows, results, strict=True):
+        assert [int(row[5])] == [int(row[6])] == result.devices
+        assert result.files == {"stain": b""}
+
+
+async def test_jobs_share_the_locks_and_limits_of_task_submit(module_host, address, program):
+    pool, holder = Pool(address), module_host.hold("2")
+    assert (await pool.run("vector_example")).devices == [3]
+    result = await pool.run("vector_example", device=2, timeout=0.1)
+    assert (result.status, result.stdout) == (75, "")
+    module_host.submit("--kill", holder)
+    result = await pool.run(program(SLEEPER), max_time=0.3)
+    assert result.status == 143
+    assert "Raise --max-time" in result.error.message
+
+
+async def test_output_streams_and_cancelling_frees_the_device(module_host, address, program):
+    printed = asyncio.Queue()
+    job = asyncio.create_task(
+        Pool(address).run(program(SLEEPER), device=2, on_output=lambda _, t: printed.put_nowait(t))
+    )
+    pid = int(await printed.get())
+    assert module_host.submit("--timeout", "0.1", "--device", "2", "--run", "true").returncode == 75
+    job.cancel()
+    await asyncio.wait([job])
+    assert is_free(module_host, "2")
+    assert not module_host.is_running(pid)
+
+
+async def test_a_flood_of_output_arrives_whole(address, program):
+    result = await Pool(address).run(program("def main(dev): print('€' * 10_000_000)"))
+    assert result.stdout.startswith("€" * 10_000_000 + "\n")
+
+
+def test_a_killed_client_frees_its_device(module_host, address, program):
+    client, pid = start_sleeper(module_host, program, "--pool", address, "--device", "3")
+    client.kill()
+    assert is_free(module_host, "3")
+    assert not module_host.is_running(pid)
+
+
+def test_a_killed_supervisor_is_reported_and_its_job_ended(module_host, address, program):
+    client, pid = start_sleeper(module_host, program, "--pool", address)
+    psutil.Process(pid).parent().kill()
+    assert client.wait(30) == 137
+    assert not module_host.is_running(pid)
+
+
+def test_bad_messages_are_refused_without_harm(module_host, address, program):
+    bystander, pid = start_sleeper(module_host, program, "--pool", address)
+    good = protocol.prepare("vector_example")
+    requests = [
+        [b""],
+        [b"\xc1"],
+        [b"\x91" * 100_000],
+        [b"\xdd\xff\xff\xff\xff"],
+        [protocol.pack(["run", 1, good])] * 2,
+        [protocol.pack(["run", 99, good])],
+        [protocol.pack(["run", 1, [1, 2]])],
+        [protocol.pack(["run", 1, good._replace(max_time="soon")])],
+        [protocol.pack(["run", 1, good._replace(files={"../outside": b""})])],
+    ]
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.linger, socket.rcvtimeo = 0, 30_000
+        socket.connect(address)
+        for frames in requests:
+            socket.send_multipart(frames)
+            kind, status, _, error = protocol.unpack(socket.recv())
+            assert (kind, status) == ("done", 2) and "malformed" in error[2]
+        with socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+            socket.send(bytes(protocol.MAX_REQUEST_BYTES + 1000))
+            assert monitor.poll(30_000)
+            socket.disable_monitor()
+    assert module_host.run(*module_host.orchestrator, "pool", "--check").returncode == 0
+    assert bystander.poll() is None and module_host.is_running(pid)
+    bystander.kill()
+
+
+async def test_too_much_is_refused_before_it_is_sent(tmp_path):
+    with open(tmp_path / "huge", "wb") as file:
+        file.truncate(1 << 36)
+    with pytest.raises(UsageError, match="32 MiB"):
+        await Pool("ipc://nowhere").run("vector_example", files=[tmp_path / "huge"])
+
+
+def test_a_pool_cannot_write_outside_the_clients_folder():
+    for name in ("../x", "/x", "a/../../x"):
+        with pytest.raises(PoolError):
+            protocol.Collector().take(["file", name, b""])
+
+
+def test_a_pool_takes_neither_a_live_socket_nor_a_file(module_host, address):
+    precious = module_host.folder / "precious"
+    precious.write_text("kept")
+    for taken, reason in ((address, "already listens"), (f"ipc://{precious}", "not a socket")):
+        result = module_host.run(*module_host.orchestrator, "pool", "--listen", taken)
+        assert result.returncode == 1 and reason in result.stderr
+    assert precious.read_text() == "kept"
+
+
+async def test_tcp_needs_the_right_keys(host):
+    keys, strangers = host.folder / "keys", host.folder / "strangers"
+    listen = ["--listen", "tcp://127.0.0.1:*", "--keys", keys]
+    assert "--make-keys" in host.run(*host.orchestrator, "pool", *listen).stderr
+    assert host.run(*host.orchestrator, "pool", "--make-keys", "--keys", keys).returncode == 0
+    assert not any(path.stat().st_mode & 0o077 for path in (keys, *keys.iterdir()))
+    assert access.make_keys(keys) == []
+    address = host.start_pool(*listen).address
+
+    access.make_keys(strangers)
+    for _ in ("another pool's server key", "the right one, but an unknown client"):
+        with pytest.raises(PoolError, match="refused the connection"):
+            await Pool(address, keys=strangers).run("vector_example")
+        (strangers / "server.key").write_bytes((keys / "server.key").read_bytes())
+    with zmq.Context() as context, context.socket(zmq.DEALER) as keyless:
+        keyless.linger = 0
+        with keyless.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+            keyless.connect(address)
+            keyless.send(protocol.pack(["check", 1, None]))
+            assert monitor.poll(30_000) and not keyless.poll(0)
+            keyless.disable_monitor()
+    assert (await Pool(address, keys=keys).run("vector_example")).status == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+def test_a_lost_pool_is_an_error_at_the_client_and_leaves_nothing(host, program, number):
+    pool = host.start_pool()
+    client, _ = start_sleeper(host, program, "--pool", "local", "--device", "0")
+    family = psutil.Process(pool.pid).children(recursive=True)
+    pool.send_signal(number)
+    assert client.wait(30) == 125
+    assert "lost the pool" in client.stderr.read()
+    pool.kill()
+    assert is_free(host, "0")
+    host.until(lambda: not any(host.is_running(process.pid) for process in family))
+    assert "no pool answers" in host.run(*host.orchestrator, "pool", "--check").stderr
+
+
+def test_the_client_imports_nothing_heavy(module_host, address):
+    result = module_host.run(
+        *(sys.executable, "-X", "importtime", "-m", "orchestrator"),
+        *("run", "vector_example", "--pool", address),
+    )
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 0 and "zmq" in imported
+    assert not imported & {"numpy", "llvmlite", "asyncio", "structlog"}
