@@ -74,7 +74,10 @@ def _checked(connection: Connection, kernel: Kernel, parameter: Parameter, value
         if not isinstance(value, numbers.Integral) or not -(1 << 63) <= int(value) < 1 << 63:
             raise invalid_args(f"{role} must be an int that fits 64 bits, not {_described(value)}")
         return int(value)
-    if isinstance(value, numbers.Real | np.generic) and not isinstance(value, np.complexfloating):
+    # ml_dtypes' floats are not registered as real numbers, and their dtype's kind is "V" or "f".
+    if isinstance(value, numbers.Real) or (
+        isinstance(value, np.generic) and value.dtype.kind in "Vf"
+    ):
         with contextlib.suppress(OverflowError, TypeError, ValueError):
             return float(value)
     raise invalid_args(f"{role} must be a float, not {_described(value)}")

@@ -1,0 +1,189 @@
+"""Opening, closing, interrupting and killing a host."""
+
+import asyncio
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+from orchestrator import Device
+from tests.runtime.kernels import Gate, fail, gated_fill, increment, is_gone, raises, wait_for
+
+STUCK_PROGRAM = """
+import os, sys, threading, time
+from orchestrator import Device
+from tests.runtime.kernels import increment, spin, wait_for
+
+def open_device():
+    global dev
+    dev = Device(task_window=4, heap_bytes=1024)
+
+# The device must outlive the thread that opened it.
+opener = threading.Thread(target=open_device)
+opener.start()
+opener.join()
+with dev:
+    x = dev.zeros(1, "int32")
+    with dev.scope():
+        dev.alloc(1)
+        dev.submit(spin, x)
+    wait_for(dev.running)
+    print(flush=True)
+    {blocked_call}
+"""
+
+
+def start_stuck(blocked_call):
+    command = [sys.executable, "-c", STUCK_PROGRAM.format(blocked_call=blocked_call)]
+    host = subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        process_group=0,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert host.stdout.readline(), host.stderr.read()
+    family = psutil.Process(host.pid).children(recursive=True)
+    assert len(family) >= 3
+    return host, family
+
+
+@pytest.mark.parametrize(
+    "blocked_call",
+    [
+        "dev.wait()",
+        "x.numpy()",
+        "while True: dev.submit(increment, x)",
+        "with dev.scope(): dev.alloc(1)",
+    ],
+)
+def test_ctrl_c_stops_a_blocked_host(blocked_call):
+    host, family = start_stuck(blocked_call)
+    wait_for(lambda: psutil.Process(host.pid).status() == psutil.STATUS_SLEEPING)
+    os.killpg(host.pid, signal.SIGINT)
+    _, errors = host.communicate(timeout=10)
+    assert errors.count(b"KeyboardInterrupt") == 1
+    assert all(map(is_gone, family))
+
+
+def test_no_process_outlives_a_killed_host():
+    host, family = start_stuck("dev.wait()")
+    host.kill()
+    host.communicate(timeout=10)
+    wait_for(lambda: all(map(is_gone, family)))
+
+
+def test_a_forked_child_is_refused_and_does_not_keep_the_device_alive():
+    in_child = "\n".join(
+        [
+            "if os.fork(): dev.wait()",
+            "    try: dev.submit(increment, x)",
+            "    except Exception as error: print(os.getpid(), error, flush=True)",
+            "    time.sleep(60)",
+        ]
+    )
+    host, family = start_stuck(in_child)
+    child, message = host.stdout.readline().decode().split(" ", 1)
+    try:
+        assert "belongs to the parent process" in message
+        host.kill()
+        wait_for(lambda: all(is_gone(each) for each in family if each.pid != int(child)))
+    finally:
+        os.kill(int(child), signal.SIGKILL)
+        host.communicate()
+
+
+def test_closing_or_dropping_a_device_leaks_nothing():
+    me = psutil.Process()
+    gc.collect()
+    descriptors, children = me.num_fds(), set(me.children())
+    kept = []
+    for number in range(6):
+        device = Device()
+        x = device.zeros(8)
+        device.submit(increment, x)
+        if number % 2:
+            kept.append(x)
+            device.close()
+        del device, x
+    gc.collect()
+    assert (me.num_fds(), set(me.children())) == (descriptors, children)
+
+
+def test_closing_ends_even_stopped_processes():
+    device = Device()
+    device.submit(increment, device.zeros(8))
+    device.wait()
+    supervisor = psutil.Process(device.statistics().aicpu_pid).parent()
+    family = [supervisor, *supervisor.children()]
+    os.killpg(supervisor.pid, signal.SIGSTOP)
+    device.close()
+    wait_for(lambda: all(map(is_gone, family)))
+
+
+def test_an_idle_device_sleeps(device):
+    device.submit(increment, device.zeros(8))
+    device.wait()
+    statistics = device.statistics()
+    processes = [psutil.Process(pid) for pid in (statistics.aicpu_pid, *statistics.worker_pids)]
+    wait_for(lambda: all(each.status() == psutil.STATUS_SLEEPING for each in processes))
+
+
+def test_eight_devices_at_once_all_finish():
+    devices = [Device() for _ in range(8)]
+    try:
+        tensors = [device.zeros(8) for device in devices]
+        for _ in range(2000):
+            for device, x in zip(devices, tensors, strict=True):
+                device.submit(increment, x)
+        assert all((x.numpy() == 2000).all() for x in tensors)
+    finally:
+        for device in devices:
+            device.close()
+
+
+def test_threads_can_share_a_device():
+    results = []
+
+    def work(device, shared):
+        own = device.zeros(8)
+        for step in range(3000):
+            device.submit(increment, shared)
+            device.submit(increment, own)
+            if step % 100 == 0:
+                results.append(own[0].item() == step + 1)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with Device(task_window=16) as device:
+            shared = device.zeros(8)
+            threads = [threading.Thread(target=work, args=(device, shared)) for _ in range(4)]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+            assert (shared.numpy() == 12_000).all()
+    finally:
+        sys.setswitchinterval(interval)
+    assert results == [True] * 120
+
+
+async def test_wait_async_lets_the_event_loop_run(device):
+    gate, x = Gate(device), device.empty(8)
+    device.submit(gated_fill, gate.tensor, x, 4.0)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(device.wait_async(), 0.05)
+    asyncio.get_running_loop().call_soon(gate.open)
+    await device.wait_async()
+    assert device.statistics().unretired == 0
+    np.testing.assert_array_equal(x.numpy(), 4)
+    device.submit(fail, x, False)
+    with raises("assert"):
+        await device.wait_async()
