@@ -64,4 +64,6 @@ def _leaves_gm_alone(op: ir.Op) -> bool:
 
 def _is_dense(tile: ir.Tile) -> bool:
     """Whether it is all valid and unpadded, so that no vector reaches past its elements."""
+    if isinstance(tile.storage, ir.Window):  # a buffer's bytes have other readers
+        return False
     return tile.valid == tile.shape and tile.storage.pitch == tile.shape[1] * tile.dtype.size

@@ -7,6 +7,7 @@ producer, except where paths meet: there it is a *variable*, and each path assig
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
@@ -19,7 +20,7 @@ from runtime.records import round_up
 if TYPE_CHECKING:
     from aicore_sim.compiler.table import Instruction
 
-Memory = Literal["UB", "L1", "L0A", "L0B", "L0C"]
+Memory = Literal["UB", "L1", "L0A", "L0B", "L0C", "SCRATCH"]  # the last is not the chip's
 ROW_ALIGNMENT = 32
 FRACTAL_ROWS = 16
 
@@ -65,6 +66,43 @@ class Storage:
         # A cube core's memories hold whole fractals, and an accumulator's are twice as wide.
         self.pitch = round_up(shape[1] * dtype.size, ROW_ALIGNMENT * (2 if memory == "L0C" else 1))
         self.nbytes = self.pitch * round_up(shape[0], 1 if memory == "UB" else FRACTAL_ROWS)
+        self.row_bytes = self.pitch  # of a row with its padding
+
+
+class Buffer:
+    """What `pl.buffer` reserves for the whole kernel: `count` slots, one after another."""
+
+    def __init__(self, shape: tuple[int, ...], slot: Storage, at: int | None) -> None:
+        self.shape = shape
+        self.slot = slot  # the first, which has the buffer's name and address
+        self.at = at
+        self.dtype = slot.dtype
+        self.count = math.prod(shape[:-2])
+        self.nbytes = self.count * slot.nbytes
+
+    @property
+    def label(self) -> str:
+        return f"the buffer `{self.slot.name}`" if self.slot.name else "the buffer"
+
+    def __repr__(self) -> str:
+        return f"pl.buffer({self.shape}, {self.dtype})"
+
+
+class Window(Storage):
+    """Rows of a buffer, the first `offset` bytes into it. Other windows may have the same bytes."""
+
+    def __init__(self, buffer: Buffer, shape: tuple[int, int], offset: Index) -> None:
+        super().__init__(buffer.dtype, shape, buffer.slot.memory, buffer.slot.place)
+        self.buffer = buffer
+        self.offset = offset
+        self.name = buffer.slot.name
+        self.pitch = buffer.slot.pitch
+
+    def may_overlap(self, other: Storage) -> bool:
+        if not isinstance(other, Window) or other.memory != self.memory:
+            return False
+        first, second = sorted((self.buffer, other.buffer), key=lambda each: each.slot.address)
+        return second.slot.address < first.slot.address + first.nbytes
 
 
 class Tile:
@@ -112,6 +150,7 @@ class Op:
 
     The bytes that it touches are those of its `Tile` operands (read), of its result (written),
     and of its `View` operand, which is exactly the elements of GM that `instruction.gm` concerns.
+    Of a tile whose storage is a `Window`, exactly the valid region is written.
     """
 
     def __init__(

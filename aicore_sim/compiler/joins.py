@@ -17,6 +17,8 @@ from aicore_sim.compiler.builder import (
 from aicore_sim.compiler.element_types import promote
 from aicore_sim.compiler.table import INSTRUCTIONS
 
+_Compound = tuple | ir.Tile | ir.View | ir.Window  # made of parts that are joined one by one
+
 
 class Unusable:
     """Stands for a name that has no one type here. That is an error only if the name is read."""
@@ -64,6 +66,9 @@ def join(b: Builder, values: Sequence[Any], reusable: Collection[Any] = ()) -> A
             f"is {describe(first)} on one path to this line and {describe(other[0])} on another. "
             "It must have one type and shape on all of them."
         )
+    if all(isinstance(x, ir.Window) and x.buffer is first.buffer for x in values):
+        offset = join(b, [window.offset for window in values], reusable)
+        return first if offset is first.offset else ir.Window(first.buffer, first.shape, offset)
     if isinstance(first, ir.Storage):
         memory = "L0C" if any(value.memory == "L0C" for value in values) else first.memory
         if first in reusable and first.memory == memory:
@@ -79,6 +84,8 @@ def loosened(value: Any) -> Any:
     """A first guess at what stands for a name that a loop assigns: variables for its data."""
     if is_scalar(value):
         return _scalar_variable([value])
+    if isinstance(value, ir.Tile) and isinstance(value.storage, ir.Window):
+        return value
     if isinstance(value, ir.Tile):
         return ir.Tile(_storage_variable(value.storage, value.storage.memory), value.valid)
     return tuple(map(loosened, value)) if isinstance(value, tuple) else value
@@ -86,7 +93,7 @@ def loosened(value: Any) -> Any:
 
 def detached(value: Any) -> Any:
     """New variables for every run-time part, so that the value can outlive its loop."""
-    if isinstance(value, tuple | ir.Tile | ir.View) and not is_constant(value):
+    if isinstance(value, ir.Window) or (isinstance(value, _Compound) and not is_constant(value)):
         return _rebuilt(value, [detached(part) for part in _parts(value)])
     if isinstance(value, ir.Storage):
         return _storage_variable(value, value.memory)
@@ -95,7 +102,7 @@ def detached(value: Any) -> Any:
 
 def leaves(value: Any) -> Iterator[Any]:
     """The scalars and storage that a value is made of."""
-    if isinstance(value, tuple | ir.Tile | ir.View):
+    if isinstance(value, _Compound):
         for part in _parts(value):
             yield from leaves(part)
     elif isinstance(value, ir.Value | ir.Storage):
@@ -108,7 +115,10 @@ def assign(b: Builder, path: Path, targets: dict[str, Any]) -> None:
     overwritten = {target for target, _ in moves}
     exits = [path.block.pop()] if path.block and isinstance(path.block[-1], ir.Exit) else []
     with b.inside(path.block):
-        saved = [_copy(b, source) if source in overwritten else source for _, source in moves]
+        saved = [
+            _copy(b, source) if overwritten.intersection(leaves(source)) else source
+            for _, source in moves
+        ]
         for (target, _), source in zip(moves, saved, strict=True):
             _move(b, target, source)
     path.block.extend(exits)
@@ -117,15 +127,15 @@ def assign(b: Builder, path: Path, targets: dict[str, Any]) -> None:
 def _moves(target: Any, source: Any) -> Iterator[tuple[Any, Any]]:
     if target is source:
         return
-    if isinstance(target, ir.Value | ir.Storage):
-        yield target, source
-    elif isinstance(target, tuple | ir.Tile | ir.View):
+    if isinstance(target, _Compound):
         for pair in zip(_parts(target), _parts(source), strict=True):
             yield from _moves(*pair)
+    elif isinstance(target, ir.Value | ir.Storage):
+        yield target, source
 
 
 def _copy(b: Builder, source: Any) -> Any:
-    copy = _storage_variable(source, source.memory) if type(source) is ir.Storage else None
+    copy = _storage_variable(source, source.memory) if isinstance(source, ir.Storage) else None
     target = copy or ir.Value(source.dtype, source.weak)
     _move(b, target, source)
     return target
@@ -174,12 +184,16 @@ def _form(value: Any) -> Any:
 
 
 def _parts(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, ir.Window):
+        return (value.offset,)
     if isinstance(value, ir.Tile):
         return value.storage, value.valid
     return (value.first, value.shape) if isinstance(value, ir.View) else tuple(value)
 
 
 def _rebuilt(like: Any, parts: list[Any]) -> Any:
+    if isinstance(like, ir.Window):
+        return ir.Window(like.buffer, like.shape, *parts)
     if isinstance(like, ir.Tile):
         return ir.Tile(*parts)
     if isinstance(like, ir.View):

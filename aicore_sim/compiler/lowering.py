@@ -15,6 +15,7 @@ from runtime.records import Record, fields
 from runtime.settings import Settings
 
 VECTOR_BYTES = 64  # LLVM splits such a vector where the processor's are shorter
+_STAGING_ADDRESS = abi.SCRATCH_BYTES * 3 // 4  # instructions use the scratch memory below it
 _fields = functools.cache(fields)
 
 
@@ -25,11 +26,20 @@ def offset_of(record: type[Record], field: str) -> int:
 def lanes_for(tiles: Sequence[ir.Tile], columns: int, limit: int | None = None) -> int:
     """The most lanes with which whole vectors cover the columns and stay inside each padded row."""
     widest = max(4 if tile.dtype.is_float else tile.dtype.size for tile in tiles)
-    room = min(tile.storage.pitch // tile.dtype.size for tile in tiles)
+    room = min(tile.storage.row_bytes // tile.dtype.size for tile in tiles)
     lanes = limit or VECTOR_BYTES // widest
     while lanes > 1 and (-(-columns // lanes) * lanes > room or lanes >= 2 * columns):
         lanes //= 2
     return lanes
+
+
+def _stays_in_window(op: ir.Op, window: ir.Window) -> bool:
+    """Whether an operation's code writes just its valid region, and no source on the way."""
+    if op.instruction.mnemonic in ("TLOAD", "set_element") and len(op.operands) == 1:
+        return True
+    unpadded = window.row_bytes == window.shape[1] * window.dtype.size
+    whole = window.memory == "UB" and op.result.valid == window.shape and unpadded
+    return whole and not any(map(window.may_overlap, op.reads))
 
 
 class Lowering:
@@ -64,9 +74,23 @@ class Lowering:
             getattr(self, f"_{type(node).__name__}")(node)
 
     def _Op(self, op: ir.Op) -> None:
+        if isinstance(op.writes, ir.Window) and not _stays_in_window(op, op.writes):
+            self._write_through_scratch(op)
+            return
         result = None if op in self.forwarding.postponed else op.instruction.lower(self, op)
         if result is not None:
             self._values[op.result] = result
+
+    def _write_through_scratch(self, op: ir.Op) -> None:
+        """So that sources are read first, and the buffer's other elements keep their values."""
+        target = op.result
+        storage = ir.Storage(target.dtype, target.shape, target.storage.memory, op.place)
+        storage.memory, storage.address = "SCRATCH", _STAGING_ADDRESS
+        staged = ir.Tile(storage, target.valid)
+        self._Op(ir.Op(op.instruction, op.operands, staged, op.pipe, op.place, op.options))
+        run = self.reg(target.valid[1]) * target.dtype.size
+        with self.code.loop(self.reg(target.valid[0])) as row:
+            self.code.copy_bytes(self.address(target, row), self.address(staged, row), run)
 
     def _If(self, node: ir.If) -> None:
         condition = self.reg(node.condition)
@@ -157,7 +181,11 @@ class Lowering:
 
     def home(self, storage: ir.Storage) -> tuple[Reg, Reg]:
         """The address and pitch of a tile's own bytes."""
-        start = self.core_field(storage.memory.lower()) + storage.address
+        start = self.core_field(storage.memory.lower())
+        if isinstance(storage, ir.Window):
+            start += self.reg(storage.offset) + storage.buffer.slot.address
+        else:
+            start += storage.address
         return start, self.code.constant(storage.pitch)
 
     def read(self, operand: Any, row: Reg | int, column: Reg | int, lanes: int) -> Reg:

@@ -14,7 +14,7 @@ from aicore_sim.compiled import TENSOR_KINDS, Capture, CompiledKernel, TensorUse
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder
 from aicore_sim.compiler.element_types import BY_NAME
-from aicore_sim.compiler.instructions import launch
+from aicore_sim.compiler.instructions import buffers, launch
 from aicore_sim.compiler.lowering import Lowering
 from aicore_sim.compiler.memory_plan import place_tiles
 from aicore_sim.compiler.statements import FunctionReader
@@ -82,6 +82,7 @@ def read_kernel(
             names[name] = launch.scalar_argument(b, kind, scalar_slot)
             scalar_slot += 1
     FunctionReader(b, surroundings, kernel).read_body(names)
+    buffers.write_in_place(b.whole_kernel.body)
     return ir.Program(kernel, tensors, [b.whole_kernel]), tuple(surroundings.captures.values())
 
 

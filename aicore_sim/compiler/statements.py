@@ -97,8 +97,11 @@ class FunctionReader(ExpressionReader):
     def _assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
             self.names[target.id] = value
-            if isinstance(value, ir.Tile) and value.storage.name is None:
-                value.storage.name = target.id
+            held = value.storage if isinstance(value, ir.Tile) else value
+            held = held.buffer if isinstance(held, ir.Window) else held
+            held = held.slot if isinstance(held, ir.Buffer) else held
+            if isinstance(held, ir.Storage) and held.name is None:
+                held.name = target.id
         elif isinstance(target, ast.Subscript):
             self._set_item(self.read(target.value), self.read(target.slice), value)
         elif isinstance(target, ast.Tuple | ast.List):

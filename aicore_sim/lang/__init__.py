@@ -16,6 +16,7 @@ from aicore_sim.lang.arithmetic import (
     transpose,
 )
 from aicore_sim.lang.definitions import Func, Kernel, func, kernel
+from aicore_sim.lang.manual import buffer, dcci, pipe_barrier, set_flag, wait_flag
 from aicore_sim.lang.memory import load, store
 from aicore_sim.lang.spmd import block_idx, grid_dim, sync_all
 from aicore_sim.lang.values import Const, In, InOut, Out, Pipe, Tensor, Tile
@@ -32,8 +33,10 @@ __all__ = [
     "Tile",
     "abs",
     "block_idx",
+    "buffer",
     "cast",
     "col_sum",
+    "dcci",
     "exp",
     "full",
     "func",
@@ -43,11 +46,14 @@ __all__ = [
     "matmul",
     "maximum",
     "minimum",
+    "pipe_barrier",
     "row_max",
     "row_sum",
     "select",
+    "set_flag",
     "sqrt",
     "store",
     "sync_all",
     "transpose",
+    "wait_flag",
 ]

@@ -5,12 +5,14 @@ import inspect
 import linecache
 import types
 from collections.abc import Callable
-from typing import Any, NoReturn, overload
+from typing import Any, Literal, NoReturn, overload
 
 from aicore_sim.compiled import TENSOR_KINDS, CoreType, Parameter, ParameterKind
 from aicore_sim.lang.values import Const, In, InOut, Out, outside_kernel
 from runtime.errors import CompileError, SourceLine, UsageError
 from runtime.limits import MAX_SCALARS, MAX_TENSORS
+
+Sync = Literal["auto", "manual"]
 
 _ANNOTATIONS: dict[str, tuple[Any, ParameterKind]] = {
     "In": (In, "in"),
@@ -62,11 +64,14 @@ class Func(Definition):
 class Kernel(Definition):
     """A function that `Device.submit` runs on a core."""
 
-    def __init__(self, function: Callable[..., Any], core: CoreType) -> None:
+    def __init__(self, function: Callable[..., Any], core: CoreType, sync: Sync = "auto") -> None:
         super().__init__(function)
         if core not in ("aiv", "aic"):
             raise self.error(f'`core` must be "aiv" (vector) or "aic" (cube), not {core!r}.')
+        if sync not in ("auto", "manual"):
+            raise self.error(f'`sync` must be "auto" or "manual", not {sync!r}.')
         self.core = core
+        self.sync = sync
         declared = inspect.signature(function, follow_wrapped=False).parameters.values()
         self.parameters = tuple(map(self._parameter, declared))
         self.defaults: tuple[Any, ...] = self.function.__defaults__ or ()
@@ -105,14 +110,21 @@ class Kernel(Definition):
 
 
 @overload
-def kernel(function: Callable[..., None], /, *, core: CoreType = "aiv") -> Kernel: ...
+def kernel(
+    function: Callable[..., None], /, *, core: CoreType = "aiv", sync: Sync = "auto"
+) -> Kernel: ...
 @overload
-def kernel(*, core: CoreType = "aiv") -> Callable[[Callable[..., None]], Kernel]: ...
-def kernel(function: Any = None, /, *, core: CoreType = "aiv") -> Any:
-    """Mark a tile kernel, for a vector core ("aiv") or a cube core ("aic")."""
+def kernel(
+    *, core: CoreType = "aiv", sync: Sync = "auto"
+) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(function: Any = None, /, *, core: CoreType = "aiv", sync: Sync = "auto") -> Any:
+    """Mark a tile kernel, for a vector core ("aiv") or a cube core ("aic").
+
+    With `sync="manual"` its author orders the pipes and maintains the data cache, as on the chip.
+    """
     if function is None:
-        return functools.partial(Kernel, core=core)
-    return Kernel(function, core)
+        return functools.partial(Kernel, core=core, sync=sync)
+    return Kernel(function, core, sync)
 
 
 def func(function: Callable[..., Any], /) -> Func:

@@ -21,6 +21,7 @@ class Pipe(enum.Enum):
     V = "vector operations"
     MTE3 = "stores to GM"
     FIX = "moves and stores of accumulators"
+    ALL = "every pipe, for `pipe_barrier`"
 
 
 class Tensor:

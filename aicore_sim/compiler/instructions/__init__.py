@@ -1,7 +1,9 @@
 """The entries of the instruction table, by family. Importing a family registers it."""
 
 from aicore_sim.compiler.instructions import (
+    buffers,
     elementwise,
+    flags,
     launch,
     matrix,
     memory,
@@ -12,7 +14,9 @@ from aicore_sim.compiler.instructions import (
 )
 
 __all__ = [
+    "buffers",
     "elementwise",
+    "flags",
     "launch",
     "matrix",
     "memory",

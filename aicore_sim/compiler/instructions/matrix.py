@@ -89,6 +89,6 @@ def _matmul(b: Builder, x: Any, y: Any, acc: Any = None) -> Any:
     addend = b.tile(acc, "`acc`")
     if (addend.dtype, addend.shape) != (dtype, shape):
         raise b.error(f"`acc` must be a {shape[0]}x{shape[1]} {dtype} tile, not {describe(acc)}.")
-    operands.append(addend if addend.storage.memory == "L0C" else moved(b, addend, "L0C"))
+    operands.append(moved(b, addend, "L0C"))
     valid = b.smaller(valid[0], addend.valid[0]), b.smaller(valid[1], addend.valid[1])
     return b.emit(TMATMUL_ACC, operands, b.new_tile(dtype, shape, valid, "L0C"))

@@ -26,7 +26,8 @@ def fill(lowering: Lowering, tile: ir.Tile, value: ir.Value) -> None:
 def _lower_move(lowering: Lowering, op: ir.Op) -> None:
     (source,), target = op.operands, op.result
     places = {(tile.storage.memory, tile.storage.address) for tile in (source, target)}
-    if len(places) == 1 and source.storage not in lowering.forwarded:
+    in_buffer = any(isinstance(tile.storage, ir.Window) for tile in (source, target))
+    if len(places) == 1 and source.storage not in lowering.forwarded and not in_buffer:
         return
     lanes = lanes_for([source, target], target.shape[1], VECTOR_BYTES // target.dtype.size)
     with lowering.over(target.valid, lanes) as (row, column):
@@ -72,7 +73,9 @@ TILE_ELEMENT = Instruction("tile_element", Pipe.S, _lower_element, cores=("aiv",
 
 
 def moved(b: Builder, tile: ir.Tile, memory: ir.Memory) -> ir.Tile:
-    """A copy of the tile in another memory."""
+    """The tile in this memory, copied if it is in another."""
+    if tile.storage.memory == memory:
+        return tile
     result = b.new_tile(tile.dtype, tile.shape, tile.valid, memory)
     result.storage.name = tile.storage.name
     b.emit(TMOV, [tile], result)
@@ -96,8 +99,8 @@ def _valid(b: Builder, tile: ir.Tile) -> tuple[ir.Index, ir.Index]:
     return tile.valid
 
 
-@spelled((ir.Tile, "[]"))
-def _index_tile(b: Builder, tile: ir.Tile, key: Any) -> Any:
+def index_tile(b: Builder, tile: ir.Tile, key: Any) -> Any:
+    """An element, or a copy of a part."""
     items = full_key(b, tile, key)
     if None in items:
         raise b.error("tiles are always 2-D, so `None` cannot add an axis.")

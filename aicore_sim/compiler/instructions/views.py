@@ -15,7 +15,7 @@ from runtime.limits import MAX_ELEMENTS
 NEW_AXIS = ir.Axis(None, 1, 1)
 
 
-@spelled((ir.View, "shape"), (ir.Tile, "shape"))
+@spelled((ir.View, "shape"), (ir.Tile, "shape"), (ir.Buffer, "shape"))
 def _shape(b: Builder, x: ir.View | ir.Tile) -> tuple[ir.Index, ...]:
     return x.shape
 
@@ -30,7 +30,7 @@ def _size(b: Builder, x: ir.View | ir.Tile) -> Any:
     return functools.reduce(functools.partial(b.apply, operator.mul), x.shape)
 
 
-@spelled((ir.View, "dtype"), (ir.Tile, "dtype"), (ir.Value, "dtype"))
+@spelled((ir.View, "dtype"), (ir.Tile, "dtype"), (ir.Buffer, "dtype"), (ir.Value, "dtype"))
 def _dtype(b: Builder, x: ir.View | ir.Tile | ir.Value) -> np.dtype:
     return as_dtype(x.dtype.name)
 
@@ -40,7 +40,7 @@ def _transposed(b: Builder, view: ir.View) -> ir.View:
     return ir.View(view.tensor, view.first, view.axes[::-1])
 
 
-def full_key(b: Builder, x: ir.View | ir.Tile, key: Any) -> list[Any]:
+def full_key(b: Builder, x: ir.View | ir.Tile | ir.Buffer, key: Any) -> list[Any]:
     """An item for each axis, and None for each axis to add."""
     items = list(key) if isinstance(key, tuple) else [key]
     gaps = [position for position, item in enumerate(items) if item is ...]
