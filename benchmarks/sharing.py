@@ -1,6 +1,7 @@
 """Sharing devices: task-submit, a warm pool, and a sweep over one and two workers."""
 
 import asyncio
+import compileall
 import contextlib
 import itertools
 import os
@@ -20,14 +21,15 @@ from benchmarks.harness import Row, compare, duration, medians
 from benchmarks.startup import python, vector_example
 from orchestrator.cluster import map_cases
 from orchestrator.pool import Pool, access
+from runtime.processes import PACKAGES_ROOT
 
 # What the installed `task-submit` script does.
 TASK_SUBMIT = ("-c", "import sys; from orchestrator.jobs.command import main; sys.exit(main())")
 ORIGINAL_POLL = 0.2
-REFILL_SECONDS = 0.5  # untimed, for the pool to replace the spare that the last run used
+REFILL_SECONDS = 0.3  # untimed, for the pool to replace the spare that the last run used
 SWEEP_CASES = 8
 
-# Keeps one AICore worker busy for about a third of a second.
+# Keeps one AICore worker busy for about a sixth of a second.
 SWEEP_PROGRAM = """
 import sys
 import numpy as np
@@ -43,7 +45,7 @@ def settle(x: pl.InOut, steps: int):
 
 def main(dev):
     x = dev.tensor(np.full((64, 128), float(sys.argv[1]), np.float32))
-    dev.submit(settle, x, 400_000)
+    dev.submit(settle, x, 200_000)
     assert_close(x, 2.0)
 """
 
@@ -111,6 +113,10 @@ def warm_pool() -> Iterator[Row]:
 
     command = partial(python, "-m", "orchestrator", "run", "vector_example", "--pool", "local")
     new = rested(vector_example)
+    floor = partial(python, "-c", "import zmq, msgpack")
+    yield compare(
+        "a process that only imports zmq and msgpack", floor, vector_example, "a new process"
+    )
     with pool():
         for name, ours in (("`run --pool`", command), ("asyncio client", from_python)):
             name = f"vector_example on a warm pool, {name}"
@@ -142,6 +148,8 @@ def sweep(folder: Path) -> Row:
 
 
 def rows() -> Iterator[Row]:
+    for package in ("runtime", "aicore_sim", "orchestrator"):  # as pip would have done
+        compileall.compile_dir(PACKAGES_ROOT / package, quiet=1)
     with (
         tempfile.TemporaryDirectory() as name,
         mock.patch.dict(os.environ, TASK_SUBMIT_DIR=f"{name}/state"),

@@ -2,9 +2,10 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.cli import BadUsage
@@ -77,10 +78,24 @@ def show(stream: str, text: str) -> None:
     file.flush()
 
 
-def deliver(result: "Result", folder: str = os.curdir) -> None:
+def deliver(result: "Result", folder: str = os.curdir, sent: Container[str] = ()) -> None:
     """Say why the job was cut short, if it was, and write the files that it made."""
     from orchestrator.pool.protocol import write_files
 
     if result.error and result.error.kind in ("job", "pool"):  # the program printed any other
         print(f"error: {result.error.message}", file=sys.stderr)
+    for name, content in result.files.items():
+        # The job never saw the old file, so it may have meant to append to it.
+        if name not in sent and os.path.isfile(path := os.path.join(folder, name)):
+            _set_aside(path, content)
     write_files(folder, result.files)
+
+
+def _set_aside(path: str, new_content: bytes) -> None:
+    with open(path, "rb") as file:
+        if file.read(len(new_content) + 1) == new_content:
+            return
+    backups = (f"{path}.~{number}~" for number in itertools.count(1))
+    backup = next(name for name in backups if not os.path.lexists(name))
+    os.rename(path, backup)
+    print(f"kept the old {path} as {backup}", file=sys.stderr)

@@ -57,5 +57,5 @@ def _run_in_pool(options: argparse.Namespace) -> int:
         )
         with Exchange(options.pool, options.keys, submission, remote.show) as exchange:
             result = exchange.wait()
-        remote.deliver(result)
+        remote.deliver(result, sent=submission.files)
     return result.status

@@ -110,8 +110,9 @@ def _unreaped() -> list[int]:
 
 def _receive(pool: socket.socket, program: Program) -> Message | None:
     """The job, or None if the pool or the program ends first."""
-    messages, program_ended = protocol.unpacker(), os.pidfd_open(program.pid)
-    while program_ended not in (ready := beacon.ready([pool.fileno(), program_ended], 3600)):
+    messages = protocol.unpacker()
+    # The writing end of a pipe is "ready" once its reader has gone.
+    while program.start not in (ready := beacon.ready([pool.fileno(), program.start], 3600)):
         if ready:
             if not (data := pool.recv(protocol.PIECE_BYTES)):
                 break

@@ -116,7 +116,7 @@ class Service:
         finally:
             self._jobs -= 1
             # Not sooner: opening a device would take the CPU from a short job and its client.
-            asyncio.get_running_loop().call_later(0.01, self._refill)
+            asyncio.get_running_loop().call_later(0.02, self._refill)
         await send(done)
         log.info("job ended", program=submission.program, status=done[1], devices=done[2])
 

@@ -1,6 +1,7 @@
 """A real pool, reached by the command line, the asyncio client, and clients that misbehave."""
 
 import asyncio
+import contextlib
 import signal
 import stat
 import sys
@@ -68,6 +69,7 @@ def test_the_command_sends_files_and_gets_back_files_output_and_status(host, add
             print("complaint", file=sys.stderr)
             sys.exit(2)
     """)
+    program("old", "unflushed.txt")
     options = ["--platform", "a2a3", "--set", "clusters=2", "--device", "3", "--send", "helper.py"]
     result = host.run(
         *host.orchestrator, "run", path, "--pool", address, *options, "--", "-x", "é y", cwd="."
@@ -77,6 +79,41 @@ def test_the_command_sends_files_and_gets_back_files_output_and_status(host, add
     assert "complaint" in result.stderr
     assert (path.parent / "out/big.bin").read_bytes() == bytes(range(256)) * 4096 * 3
     assert (path.parent / "unflushed.txt").read_text() == "kept"
+    assert (path.parent / "unflushed.txt.~1~").read_text() == "old"
+
+
+@pytest.mark.parametrize("with_a_thread", [False, True])
+async def test_a_job_ends_as_a_python_process_would(address, program, with_a_thread):
+    path = program(f"""
+        import atexit, ctypes, threading
+        log = open("log", "w")
+        def main(dev):
+            log.write("unflushed")
+            atexit.register(print, "at exit", end="")
+            ctypes.CDLL(None).printf(b"from C")
+            if {with_a_thread}:
+                threading.Timer(0.1, log.write, [" and late"]).start()
+    """)
+    result = await Pool(address).run(path)
+    assert result.files == {"log": b"unflushed" + b" and late" * with_a_thread}
+    assert "at exit" in result.stdout and "from C" in result.stdout
+
+
+@pytest.mark.parametrize("victims", ["devices", "everything"])
+async def test_spares_that_died_while_idle_are_not_used(host, victims):
+    pool = host.start_pool("--spares", "1")
+
+    def family(name=""):
+        members = psutil.Process(pool.pid).children(recursive=True)
+        return [process for process in members if name in process.name()]
+
+    (aicpu,) = host.until(lambda: family("ringside-aicpu"))
+    doomed = [aicpu.parent(), aicpu] if victims == "devices" else family()
+    for process in doomed[1:] if victims == "devices" else doomed:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    host.until(lambda: not any(host.is_running(process.pid) for process in doomed))
+    assert (await Pool(pool.address).run("vector_example")).status == 0
 
 
 async def test_errors_come_back_with_their_class_and_kind(address, program):

@@ -188,6 +188,12 @@ def test_an_interactive_job_reads_the_terminal(host):
     assert output(result) == ["got typed"]
 
 
+def test_a_detached_job_keeps_nothing_of_its_caller_open(host):
+    script = "job=$(task-submit 'sleep 600' 9>&1 <&-); task-submit --status $job"
+    assert host.run("bash", "-c", script).stdout in ("pending\n", "running\n")
+    host.until(lambda: '"state": "running"' in host.submit("--monitor", "--json").stdout)
+
+
 def test_large_output_arrives_whole(host):
     assert output(host.submit("--run", "seq 200000")) == [str(n) for n in range(1, 200_001)]
 
