@@ -196,6 +196,14 @@ def test_a_worker_is_killed_mid_run(cluster, tmp_path, rerun):
     assert {(result.status, result.attempts) for result in results.values()} == {(0, 1)}
 
 
+def test_tls_can_be_turned_off_but_only_by_asking(host):
+    address = f"tcp://127.0.0.1:{free_port()}"
+    host.start("dask", "scheduler", f"--host={address}", "--dashboard-address=127.0.0.1:0")
+    assert "--no-tls" in host.run(*host.orchestrator, "pool", "--join", address).stderr
+    host.start_pool("--join", address, "--no-tls")
+    assert map_cases("vector_example", [[]], scheduler=address, tls=False)[0].status == 0
+
+
 def test_a_lost_scheduler_is_an_error_and_ends_the_jobs(host, tmp_path):
     cluster = Cluster(host)
     cluster.fill()
