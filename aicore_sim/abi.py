@@ -30,6 +30,8 @@ CORE_CONTEXT_SLOT = 49
 
 SCRATCH_BYTES = 4 << 20
 STACK_BYTES = 8 << 20
+CLUSTER_BYTES = 4 << 20
+CLUSTER_COUNTER_BYTES = 512
 
 # The core's services, which kernels call by name. Each takes the `CoreContext` and then the int64
 # arguments listed, and returns nothing. A `site` is an index into `CompiledKernel.sites`.
@@ -39,7 +41,22 @@ SYNC_ALL = "core_sync_all"  # (site): wait for every block of the task. Leaves t
 CACHE_FILL = "core_cache_fill"  # (address): bring in this line, evicting the one in its slot.
 CACHE_WRITE_BACK = "core_cache_write_back"  # (): dirty bytes reach GM; the lines stay cached.
 CACHE_INVALIDATE = "core_cache_invalidate"  # (): write back, then forget every line.
-SERVICES = (FAIL, POLL, SYNC_ALL, CACHE_FILL, CACHE_WRITE_BACK, CACHE_INVALIDATE)
+# (site, address, at_least): wait until the int32 at the address is at least this, with acquire
+# ordering. The site's template and `fault_values` say what is awaited, in case it never comes.
+WAIT_IN_CLUSTER = "core_wait_in_cluster"  # for a counter in `CoreContext.cluster`
+WAIT_FOR_SIGNAL = "core_wait_for_signal"  # for a counter in GM
+WAKE_RANK = "core_wake_rank"  # (rank): a counter of that chip, or of this one if -1, was raised.
+SERVICES = (
+    FAIL,
+    POLL,
+    SYNC_ALL,
+    CACHE_FILL,
+    CACHE_WRITE_BACK,
+    CACHE_INVALIDATE,
+    WAIT_IN_CLUSTER,
+    WAIT_FOR_SIGNAL,
+    WAKE_RANK,
+)
 
 # The data cache is direct-mapped. Line `address // CACHE_LINE` has the slot
 # `(line ^ line >> CACHE_SLOT_BITS) % CACHE_SLOTS`, so that aligned tensors rarely collide.
@@ -70,6 +87,11 @@ class TensorDescriptor(Record):
     # The kernel adds the number of shadow bytes that it changed. Too many is harmless, as the
     # core counts again before it drops the shadow.
     newly_written: I64
+    # Of a group's window: rank r's copy is at `address + (r - peer_rank) * peer_stride`, and has
+    # no shadow. Any other buffer has a `peer_count` of 0.
+    peer_stride: I64
+    peer_rank: I32
+    peer_count: I32
 
 
 @record
@@ -102,6 +124,10 @@ class CoreContext(Record):
     l0b: I64
     l0c: I64
     scratch: I64  # SCRATCH_BYTES that the chip does not have, for the simulator's own use
+    place: I64  # in its cluster: 0 for the AIC, 1 and 2 for the AIVs
+    # CLUSTER_BYTES that the cluster's cores share, for FIFOs. They take turns on one thread. The
+    # first CLUSTER_COUNTER_BYTES are zero when a block of a MIX task starts.
+    cluster: I64
     cache: DataCache
     attention: Shared  # loop back-edges and recursive calls test this, and call POLL if set
     fault_values: Annotated[Array[I64], Inline(FAULT_VALUES)]

@@ -29,6 +29,7 @@ class TensorUse(NamedTuple):
 
     shape: tuple[int | None, ...]  # None where any extent will do
     scalar_stores: bool  # written through the data cache
+    signals_only: bool = False  # only notified or waited on, so such tasks need no order
 
 
 class Capture(NamedTuple):
@@ -56,4 +57,7 @@ class CompiledKernel:
     tensors: tuple[TensorUse, ...]  # one for each tensor parameter, in order
     sites: tuple[Site, ...]
     sync_start: bool  # its blocks wait for each other, so all must hold cores at once
+    # Of a MIX task: the name of the kernel for each `CoreContext.place`, or None. The entry is
+    # called on each of those cores of a cluster.
+    cluster_parts: tuple[str | None, ...] = ()
     captures: tuple[Capture, ...]  # if one of them changes, the code is out of date
