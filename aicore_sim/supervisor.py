@@ -1,4 +1,4 @@
-"""`python -m aicore_sim.supervisor GM_FD LIFELINE_FD`: the parent of a device's processes.
+"""`python -m aicore_sim.supervisor LIFELINE GM [LEADER_GM]`: the parent of a device's processes.
 
 It is a clean, single-threaded process, so it can fork safely. It replaces workers that die, and
 ends everything when the host's end of the lifeline closes, which even SIGKILL does.
@@ -63,6 +63,7 @@ class Supervisor:
             # A worker that exits by itself could not be set up, and nor could the next.
             if index == _AICPU or not os.WIFSIGNALED(status):
                 return False
+            self._board.links[index].pid = 0
             announce = self._aicpu_code.function("announce_worker_death", 3)
             announce(self._memory.address, index, os.WTERMSIG(status))
             self._start_worker(index)
@@ -116,7 +117,7 @@ def _hung_up(lifeline: int) -> bool:
     return bool(watcher.poll(0))
 
 
-def main(gm_file: int, lifeline: int) -> None:
+def main(lifeline: int, *gm_files: int) -> None:
     # Blocked signals wait for `sigwait`, so none is lost between a check and the wait.
     signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if inherited as ignored, nothing is reaped
@@ -125,9 +126,9 @@ def main(gm_file: int, lifeline: int) -> None:
         return
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    Supervisor(GlobalMemory(gm_file)).run(lifeline)
+    Supervisor(GlobalMemory(*gm_files)).run(lifeline)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))
+    main(*map(int, sys.argv[1:]))
     os._exit(0)  # the host is waiting, and there is nothing to tidy

@@ -5,6 +5,8 @@ import importlib
 TYPE_CHECKING = False  # importing `typing` for this would slow every command's start
 if TYPE_CHECKING:
     from orchestrator.device import Device
+    from orchestrator.graph import Graph
+    from orchestrator.group import Group
     from orchestrator.launch.launcher import Task
     from orchestrator.tensor import Tensor
     from runtime.errors import (
@@ -19,6 +21,8 @@ __all__ = [
     "CompileError",
     "Device",
     "DeviceLostError",
+    "Graph",
+    "Group",
     "RingsideError",
     "Task",
     "TaskError",
@@ -28,6 +32,8 @@ __all__ = [
 
 _HOMES = {
     "Device": "orchestrator.device",
+    "Graph": "orchestrator.graph",
+    "Group": "orchestrator.group",
     "Task": "orchestrator.launch.launcher",
     "Tensor": "orchestrator.tensor",
 }

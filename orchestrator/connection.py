@@ -1,7 +1,6 @@
 """The host's hold on a device: its memory, its processes, and waiting for its progress."""
 
 import contextlib
-import ctypes
 import functools
 import itertools
 import mmap
@@ -11,9 +10,9 @@ import subprocess
 import threading
 import time
 import weakref
-from typing import IO
+from typing import IO, Any
 
-from orchestrator.launch.layouts import LaunchState
+from orchestrator.launch.layouts import TASK_ID_BITS, LaunchState
 from orchestrator.native_code import native_code
 from runtime import global_memory
 from runtime.allocator import Allocator
@@ -32,12 +31,17 @@ from runtime.processes import start_module
 from runtime.records import CACHE_LINE, fields, round_up
 from runtime.settings import Settings
 
-# A wait wakes this often, to notice a signal that came just before it slept or a dead supervisor.
-_NAP_SECONDS = 0.05
+# A wait wakes this often, to notice a late signal, a dead supervisor or a deadlock.
+NAP_SECONDS = 0.05
 _SHUTDOWN_SECONDS = 0.5
 _CODE_BYTES = 1 << 30  # of the arena, beyond `gm_bytes`
 _serials = itertools.count(1)
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+def new_serial() -> int:
+    """Tells one device's, or one recording's, task handles from all others."""
+    return next(_serials) % (1 << 63 - TASK_ID_BITS)
 
 
 @functools.cache
@@ -46,15 +50,19 @@ def host_code() -> LoadedObject:
 
 
 class Connection:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: Settings, leader: "Connection | None" = None, rank: int = 0
+    ) -> None:
+        self.settings, self.leader, self.rank = settings, leader, rank
+        # Called now and then while a wait has no end in sight. Weak, so that it makes no cycle.
+        self.on_stall: weakref.WeakMethod[Any] | None = None
         self.lock = threading.RLock()  # for everything but `enqueue`, which the GIL makes atomic
         self.failures: list[Failure] = []  # in the order that the AICPU numbered them
         self._closed_because = "the device is closed"
         # Twice the capacity, so that gaps between buffers do not make a device look full.
         arena_bytes = round_up(2 * settings.gm_bytes, 1 << 20) + _CODE_BYTES
         self.allocator = Allocator(ARENA_START, ARENA_START + arena_bytes)
-        self.state = LaunchState(serial=next(_serials), open=True)
+        self.state = LaunchState(serial=new_serial(), open=True)
         self._start_processes(arena_bytes)
         try:
             self.board = self.memory.board
@@ -63,7 +71,8 @@ class Connection:
             with contextlib.suppress(BrokenPipeError):  # the first wait will report it
                 self._lifeline.write(b"!")
             self._wait = host_code().function("wait_until", 4)
-            self._load_acquire = host_code().function("load_acquire", 1)
+            self._wake_workers = host_code().function("wake_own_workers", 1)
+            self.acquire = host_code().function("load_acquire", 1)
         except BaseException:
             self.close()
             raise
@@ -71,21 +80,23 @@ class Connection:
 
     def _start_processes(self, arena_bytes: int) -> None:
         """First of all, so that the supervisor's imports overlap with the host's own work."""
-        with contextlib.ExitStack() as inherited:
+        with contextlib.ExitStack() as inherited, contextlib.ExitStack() as unless_started:
             try:
                 file = global_memory.create_file(arena_bytes)
-                inherited.callback(os.close, file)
-                self.memory = GlobalMemory(file)
+                self.file = unless_started.enter_context(os.fdopen(file, "rb", buffering=0))
+                files = (file, self.leader.file.fileno()) if self.leader else (file,)
+                self.memory = GlobalMemory(*files)
                 listening, holding = os.pipe()
                 inherited.callback(os.close, listening)
-                self._lifeline = os.fdopen(holding, "wb", buffering=0)
+                self._lifeline = unless_started.enter_context(os.fdopen(holding, "wb", buffering=0))
                 self.supervisor = start_module(
                     "aicore_sim.supervisor",
-                    file,
                     listening,
-                    pass_fds=(file, listening),
+                    *files,
+                    pass_fds=(listening, *files),
                     stdout=subprocess.DEVNULL,
                 )
+                unless_started.pop_all()
             except OSError as error:
                 raise UsageError(
                     "out-of-memory",
@@ -93,7 +104,7 @@ class Connection:
                     f"{error}. Raise this process's limits (`ulimit -a`), or lower `gm_bytes`.",
                 ) from None
         self._shut_down = weakref.finalize(
-            self, _shut_down, self.state, self._lifeline, self.supervisor, self.memory
+            self, _shut_down, self.state, self._lifeline, self.file, self.supervisor, self.memory
         )
 
     def _fill_board(self, arena_bytes: int) -> None:
@@ -102,6 +113,9 @@ class Connection:
         board.task_window, board.failure_slots = settings.task_window, 2 * settings.task_window
         ring_bytes = max(settings.task_window * RING_BYTES_PER_TASK, 8 * MAX_SUBMISSION_BYTES)
         board.ring_bytes = 1 << (ring_bytes - 1).bit_length()
+        self.state.ring = self.memory.address + fields(Board)["ring"].offset
+        self.state.ring_mask = board.ring_bytes - 1
+        board.rank, board.leader_offset = self.rank, self.memory.size if self.leader else 0
         timeout_ns = min(settings.task_timeout * 1e9, NEVER)
         board.timeout_ns = max(int(timeout_ns), 1) if timeout_ns else 0
         board.shadow_distance = arena_bytes
@@ -126,23 +140,35 @@ class Connection:
         if not self.state.open:
             raise invalid_args(self._closed_because)
         if self.board.lost:
-            raise self._lost()
+            raise self.lost_error()
 
     def retired(self) -> int:
-        return self._acquire("retired")
+        return self._board_field("retired")
 
     def wait_until(self, retired: int, timeout: float | None = None, access: int = NEVER) -> bool:
         """Wait for every task below `retired`, or for the host access `access` to be granted."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        nap_ns = int(min(timeout or _NAP_SECONDS, _NAP_SECONDS) * 1e9)
+        nap_ns = int(min(timeout or NAP_SECONDS, NAP_SECONDS) * 1e9)
+        started = time.monotonic()
         while not self._wait(self.memory.address, retired, access, nap_ns):
-            self.check_open()
-            if self.supervisor.poll() is not None:
-                self.board.lost = True
-                raise self._lost()
-            if deadline is not None and time.monotonic() >= deadline:
+            self.check_alive()
+            if timeout is None:
+                self.stalled()
+            elif time.monotonic() - started >= timeout:
                 return False
         return True
+
+    def check_alive(self) -> None:
+        """`check_open`, and a system call to see that the supervisor is still there to tell us."""
+        if self.state.open and self.supervisor.poll() is not None:
+            self.board.lost = True
+        self.check_open()
+
+    def stalled(self, host_is_busy: bool = False) -> None:
+        if look_for_deadlock := self.on_stall and self.on_stall():
+            look_for_deadlock(host_is_busy)
+
+    def wake_workers(self) -> None:
+        self._wake_workers(self.memory.address)
 
     def make_room(self) -> None:
         """Block until the ring takes another task."""
@@ -150,28 +176,29 @@ class Connection:
         while True:
             self.check_open()
             retired = self.retired()
-            retired_bytes = self._acquire("retired_bytes")
+            retired_bytes = self._board_field("retired_bytes")
             self.collect_failures()
             state.task_limit = retired + board.task_window
             state.byte_limit = retired_bytes + board.ring_bytes - MAX_SUBMISSION_BYTES
             if state.submitted < state.task_limit and state.submitted_bytes <= state.byte_limit:
                 return
-            # Waiting for many slots saves a wake-up for each. The timeout settles for fewer.
-            self.wait_until(retired + 1 + (state.submitted - retired) // 4, _NAP_SECONDS)
+            # Waiting for many slots saves a wake-up for each. If they are slow, one will do.
+            if not self.wait_until(retired + 1 + (state.submitted - retired) // 4, NAP_SECONDS):
+                self.wait_until(retired + 1)
 
     def collect_failures(self) -> None:
         """Copy new failures out of their ring."""
         board = self.board
         if board.failure_count != len(self.failures):
             with self.lock:
-                for number in range(len(self.failures), self._acquire("failure_count")):
+                for number in range(len(self.failures), self._board_field("failure_count")):
                     failure = board.failures[number % board.failure_slots]
                     self.failures.append(Failure.from_buffer_copy(failure))
 
-    def _acquire(self, field: str) -> int:
-        return self._load_acquire(self.memory.address + fields(Board)[field].offset)
+    def _board_field(self, field: str) -> int:
+        return self.acquire(self.memory.address + fields(Board)[field].offset)
 
-    def _lost(self) -> DeviceLostError:
+    def lost_error(self) -> DeviceLostError:
         return DeviceLostError(
             "device-lost",
             f"device {self.settings.id} lost its AICPU (pid {self.board.aicpu_pid}) or the process "
@@ -182,6 +209,7 @@ class Connection:
         """In a forked child: leave the device to the parent, and do not keep it alive."""
         self._shut_down.detach()
         self._lifeline.close()
+        self.file.close()
         self.lock = threading.RLock()  # a thread that the child does not have may hold the old one
         self.state.open = False
         self._closed_because = "the device belongs to the parent process; open one after the fork"
@@ -190,11 +218,13 @@ class Connection:
 def _shut_down(
     state: LaunchState,
     lifeline: IO[bytes],
+    file: IO[bytes],
     supervisor: subprocess.Popen[bytes],
     memory: GlobalMemory,
 ) -> None:
     state.open = False
     lifeline.close()
+    file.close()
     try:
         supervisor.wait(_SHUTDOWN_SECONDS)
     except subprocess.TimeoutExpired:
@@ -202,7 +232,7 @@ def _shut_down(
         supervisor.wait()
     # Tensors keep the mapping alive, but need not keep its pages.
     start = round_up(fields(Board)["cores"].offset, mmap.PAGESIZE)
-    memory.discard(start, ctypes.sizeof(memory.bytes) - start)
+    memory.discard(start, memory.size - start)
 
 
 def _after_fork() -> None:

@@ -1,19 +1,26 @@
 """`Device`: one simulated chip."""
 
+import numbers
 import os
+import time
+from collections import deque
 from dataclasses import dataclass, replace
 from sys import _getframe
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.call_site import caller
-from orchestrator.connection import Connection
+from orchestrator.connection import NAP_SECONDS, Connection
+from orchestrator.deadlock import DeadlockWatch
 from orchestrator.diagnosis import Diagnosis
-from orchestrator.jobs.inside import default_id, require_held
+from orchestrator.group import Group, Windows
+from orchestrator.jobs.inside import default_id, ids_for_group, require_held
 from orchestrator.launch.launcher import Launcher, Task
 from orchestrator.storage import Scope, Storage
 from orchestrator.tensor import Tensor
 from orchestrator.transfer import Transfers
+from runtime.errors import invalid_args
+from runtime.limits import MAX_RANKS
 from runtime.settings import Chip, Settings, load_settings
 
 if TYPE_CHECKING:
@@ -22,10 +29,9 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
 
     from aicore_sim.lang import Kernel
+    from orchestrator.recording import Recorder
 
     Shape = int | Sequence[int]
-
-_ASYNC_STEP_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +45,7 @@ class Statistics:
     gm_bytes: int  # in use, or waiting for a task that may use them
     scope_depth: int
     scope_bytes: int  # in temporaries of the scopes that are still open, the root's included
+    peers: tuple["Statistics", ...]  # of the devices that `group` has opened
     aicpu_pid: int  # each pid is 0 until the process has started
     worker_pids: tuple[int, ...]
 
@@ -53,14 +60,24 @@ class Device:
     def __init__(
         self, platform: str = "a5", *, config: str | os.PathLike[str] | None = None, **settings: Any
     ) -> None:
-        self.settings: Settings = load_settings(platform, config, default_id(), **settings)
-        require_held(self.settings.id)
-        self.chip: Chip = self.settings.chip
-        self._connection = connection = Connection(self.settings)
+        self._open(load_settings(platform, config, default_id(), **settings))
+
+    def _open(self, settings: Settings, leader: "Device | None" = None, rank: int = 0) -> None:
+        require_held(settings.id)
+        self.settings: Settings = settings
+        self.chip: Chip = settings.chip
+        self._connection: Connection = Connection(
+            settings, leader._connection if leader else None, rank
+        )
+        connection = self._connection
+        self._peers: list[Device] = []  # of ranks 1 and up
+        self._windows = Windows()
+        self._discarded_graphs: deque[Tensor] = deque()
         self._storage = Storage(connection)
         self._launcher = Launcher(connection)
         self._enqueue = self._launcher.enqueue
-        self._diagnosis = Diagnosis(connection, self._launcher)
+        watch = leader._diagnosis.watch if leader else DeadlockWatch()
+        self._diagnosis: Diagnosis = Diagnosis(connection, self._launcher, watch)
         self._transfers = Transfers(connection, self._storage, self._launcher, self._diagnosis)
         self._report_to_job()
 
@@ -96,9 +113,39 @@ class Device:
             return self._transfers.unwritten(shape, dtype, caller(), temporary=True)
         return self._transfers.filled(shape, dtype, fill, caller())
 
-    def scope(self) -> Scope:
-        """A `with` block whose temporaries are reclaimed once it and its tasks have ended."""
-        return Scope(self._storage, caller())
+    def scope(self, *, manual: bool = False) -> Scope:
+        """A `with` block whose temporaries are reclaimed once it and its tasks have ended.
+
+        Among the tasks of a manual scope nothing is inferred: only `after` orders them.
+        """
+        return Scope(self._storage, caller(), manual)
+
+    def record(self) -> "Recorder":
+        """`with dev.record() as graph:` notes the block's tasks for `graph.replay()` to run."""
+        from orchestrator.recording import Recorder
+
+        self._connection.check_open()
+        return Recorder(
+            self._transfers, self._storage, self._launcher, self._discarded_graphs, caller()
+        )
+
+    def group(self, ranks: int | None = None) -> Group:
+        """This device and as many more as make `ranks`, with its settings. They close with it.
+
+        Devices that an earlier call opened are used again. Without `ranks`, it is all of those.
+        """
+        self._connection.check_open()
+        ranks = 1 + len(self._peers) if ranks is None else ranks
+        if not isinstance(ranks, numbers.Integral) or not 1 <= ranks <= MAX_RANKS:
+            raise invalid_args(f"a group has 1 to {MAX_RANKS} ranks, not {ranks!r}")
+        if self._connection.leader:
+            raise invalid_args("this device is already part of a group; ask its rank 0")
+        ids = ids_for_group(self.settings.id, ranks)
+        for rank in range(1 + len(self._peers), ranks):
+            peer = Device.__new__(Device)
+            peer._open(replace(self.settings, id=ids[rank]), self, rank)
+            self._peers.append(peer)
+        return Group([self, *self._peers[: ranks - 1]], self._windows)
 
     def submit(
         self,
@@ -107,23 +154,28 @@ class Device:
         blocks: int = 1,
         sync_start: bool = False,
         after: "Iterable[Task] | Task" = (),
+        when: Tensor | None = None,
     ) -> Task:
         """Queue `blocks` runs of the kernel, and return at once unless the ring is full.
 
         The task waits for earlier tasks whose tensors conflict with its own, and for those in
-        `after`. With `sync_start`, all its blocks hold cores at once. A kernel of None only joins.
+        `after`. With `sync_start`, all its blocks hold cores at once. It is skipped if the one
+        element of `when` is zero by then. A kernel of None only joins dependencies.
         """
         frame = _getframe(1)
-        return self._enqueue(kernel, args, frame, blocks, sync_start, after) or (
-            self._launcher.submit(kernel, args, frame, blocks, sync_start, after)
+        return self._enqueue(kernel, args, frame, blocks, sync_start, after, when) or (
+            self._launcher.submit(kernel, args, frame, blocks, sync_start, after, when)
         )
 
     def wait(self) -> None:
         """Wait for every task so far, and raise the first error that has not been raised."""
+        self._drain()
+        self._after_draining()
+
+    def _drain(self) -> None:
         connection = self._connection
         connection.check_open()
         connection.wait_until(connection.state.submitted)
-        self._after_draining()
 
     async def wait_async(self) -> None:
         """`wait`, without blocking the event loop."""
@@ -131,10 +183,16 @@ class Device:
 
         connection = self._connection
         connection.check_open()
-        submitted = connection.state.submitted
-        # In steps, so that a cancelled wait does not leave a thread blocked.
+        submitted, started = connection.state.submitted, time.monotonic()
+        looked = started
         while connection.retired() < submitted:
-            await asyncio.to_thread(connection.wait_until, submitted, _ASYNC_STEP_SECONDS)
+            # Each sleep is a tenth of the time so far, which bounds both the delay and the cost.
+            now = time.monotonic()
+            await asyncio.sleep(min((now - started) / 10, NAP_SECONDS) * (now - started > 1e-3))
+            connection.check_alive()
+            if now - looked >= NAP_SECONDS:
+                looked = now
+                connection.stalled(host_is_busy=len(asyncio.all_tasks()) > 1)
         self._after_draining()
 
     def _after_draining(self) -> None:
@@ -149,13 +207,14 @@ class Device:
         connection, board = self._connection, self._connection.board
         workers = range(board.workers if connection.state.open else 0)
         return Statistics(
-            tasks=connection.state.submitted - self._launcher.host_accesses,
+            tasks=connection.state.submitted - self._launcher.uncounted,
             unretired=connection.state.submitted - board.retired,
             failures=board.failure_count,
             edges=board.edge_count,
             gm_bytes=self._storage.used_bytes,
             scope_depth=self._storage.depth,
             scope_bytes=self._storage.scope_bytes,
+            peers=tuple(peer.statistics() for peer in self._peers),
             aicpu_pid=board.aicpu_pid,
             worker_pids=tuple(board.links[index].pid for index in workers),
         )
@@ -166,7 +225,14 @@ class Device:
 
     def close(self) -> None:
         """End the device's processes now, and free its memory. Unfinished tasks are dropped."""
+        for peer in self._peers:
+            peer.close()
         self._connection.close()
+
+    def _wait_with_peers(self) -> None:
+        Group(
+            [device for device in (self, *self._peers) if not device.closed], self._windows
+        ).wait()
 
     def __enter__(self) -> Self:
         return self
@@ -175,8 +241,8 @@ class Device:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            if error is None and not self.closed:
-                self.wait()
+            if error is None:
+                self._wait_with_peers()
         finally:
             self.close()
 

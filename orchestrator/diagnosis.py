@@ -2,35 +2,44 @@
 
 import heapq
 import signal
+import textwrap
+import weakref
 
 from aicore_sim.compiled import Site
 from orchestrator.call_site import CallSite, source_of
 from orchestrator.connection import Connection
+from orchestrator.deadlock import DeadlockWatch, Verdict
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.variants import Loaded
 from runtime.board import (
     BARRIER_BROKEN,
     CHECK_FAILED,
     CORES_PER_CLUSTER,
+    DEADLOCKED,
     TIMED_OUT,
+    UNWRITTEN_PREDICATE,
     Failure,
     Fault,
     Submission,
 )
 from runtime.errors import TaskError
+from runtime.limits import FAULT_VALUES
 from runtime.shadow_states import FAILURE_MARKS, FIRST_FAILURE_MARK
 
 
 class Diagnosis:
-    def __init__(self, connection: Connection, launcher: Launcher) -> None:
-        self._connection, self._launcher = connection, launcher
+    def __init__(self, connection: Connection, launcher: Launcher, watch: DeadlockWatch) -> None:
+        self.connection, self._launcher, self.watch = connection, launcher, watch
+        self.verdicts: dict[tuple[int, int], Verdict] = {}  # by core and wait number
+        watch.ranks[connection.rank] = self
+        connection.on_stall = weakref.WeakMethod(watch.look)
         self._queued = 0
         self._unraised: list[tuple[int, int]] = []  # a heap of (task, failure number)
         self._raised: set[int] = set()
 
     def raise_next(self) -> None:
         """Raise the error of the earliest failed task that the program has not yet been told of."""
-        connection = self._connection
+        connection = self.connection
         connection.collect_failures()
         if self._queued == len(connection.failures) and not self._unraised:
             return
@@ -40,58 +49,105 @@ class Diagnosis:
             self._queued = len(connection.failures)
             while self._unraised:
                 _, number = heapq.heappop(self._unraised)
-                if number not in self._raised:
+                verdict = self._verdict_on(connection.failures[number])
+                if number not in self._raised and not (verdict and verdict.raised):
                     raise self._error(number)
 
     def lost_data(self, mark: int, site: CallSite) -> TaskError:
         """The error for reading an element that carries this failure mark."""
-        self._connection.collect_failures()
-        last = len(self._connection.failures) - 1
+        self.connection.collect_failures()
+        last = len(self.connection.failures) - 1
         # Marks go round, so this is the latest failure that had this one.
         number = last - (last - (mark - FIRST_FAILURE_MARK)) % FAILURE_MARKS
         return self._error(number, "\n" + source_of(site).quoted("its lost results were read at"))
 
     def running(self) -> list[str]:
         """What each busy core is doing at this moment."""
-        connection, lines = self._connection, []
-        for core in range(connection.board.clusters * CORES_PER_CLUSTER):
-            status = connection.board.cores[core]
-            if offset := status.submission:
-                task = Submission.from_buffer_copy(connection.memory.bytes, offset)
-                fault = Fault.from_buffer_copy(status.fault)
-                if status.submission == offset:  # or the copy may be of a later record
-                    loaded = self._launcher.variants.loaded[task.callable]
-                    site = _site_of(loaded, fault)
-                    submitted = self._launcher.site_of(task.site_code, task.site_instruction)
-                    lines.append(
-                        f"{_who(loaded, core, fault.block, task.blocks)} is at "
-                        f"{site.source if site else loaded.source}, submitted at {submitted}"
-                    )
-        return lines
+        cores = range(self.connection.board.clusters * CORES_PER_CLUSTER)
+        return [line for core in cores if (line := self.describe_core(core))]
+
+    def describe_core(self, core: int) -> str | None:
+        connection, status = self.connection, self.connection.board.cores[core]
+        offset, waiting = status.submission, status.waiting
+        if not offset:
+            return None
+        task = Submission.from_buffer_copy(connection.memory.bytes, offset)
+        fault = Fault.from_buffer_copy(status.fault)
+        if status.submission != offset:  # the copy may be of a later record
+            return None
+        loaded = self._launcher.variants.loaded[task.callable]
+        site = _site_of(loaded, fault)
+        submitted = self._launcher.site_of(task.site_code, task.site_instruction)
+        awaited = f": {_filled_in(site, fault)}" if site and waiting else ""
+        return (
+            f"{self._who(loaded, core, fault.block, task.blocks)} is at "
+            f"{site.source if site else loaded.source}, submitted at {submitted}{awaited}"
+        )
+
+    def describe_absence(self) -> str:
+        """Why this rank sends no signal."""
+        connection = self.connection
+        who = f"rank {connection.rank}"
+        if not connection.state.open:
+            return f"{who} has been closed"
+        if connection.board.lost or connection.supervisor.poll() is not None:
+            return f"{who} has lost its AICPU"
+        connection.collect_failures()
+        if not connection.failures:
+            return f"{who} has no task left to run"
+        kind, message = self._explain(connection.failures[-1])
+        summary = textwrap.indent(f"[{kind}] {message}", "    ")
+        return f"{who} has no task left to run. Its last failure:\n{summary}"
 
     def _error(self, number: int, ending: str = "") -> TaskError:
         self._raised.add(number)
-        failure = self._connection.failures[number]
+        failure = self.connection.failures[number]
+        if verdict := self._verdict_on(failure):
+            verdict.raised = True
+        kind, message = self._explain(failure)
+        return TaskError(kind, message + ending)
+
+    def _explain(self, failure: Failure) -> tuple[str, str]:
         loaded = self._launcher.variants.loaded[failure.callable]
         site = _site_of(loaded, failure.fault)
         kind, what = self._what_happened(failure, site)
         submitted = self._launcher.site_of(failure.site_code, failure.site_instruction)
         lines = [
-            f"{_who(loaded, failure.core, failure.fault.block, failure.blocks)}: {what}",
+            f"{self._who(loaded, failure.core, failure.fault.block, failure.blocks)}: {what}",
             site.source.quoted("at") if site else loaded.source.quoted("in the kernel at"),
             *(call.quoted("called from") for call in (site.calls if site else ())),
             submitted.quoted("submitted at"),
         ]
-        return TaskError(kind, "\n".join(lines) + ending)
+        return kind, "\n".join(lines)
+
+    def _verdict_on(self, failure: Failure) -> Verdict | None:
+        if failure.fault.cause != DEADLOCKED:
+            return None
+        return self.verdicts[failure.core, failure.fault.values[0]]
+
+    def _who(self, loaded: Loaded, core: int, block: int, blocks: int) -> str:
+        if core < 0:
+            return f"kernel `{loaded.name}`"
+        cluster, place = divmod(core, CORES_PER_CLUSTER)
+        kernel = loaded.cluster_parts[place] if loaded.cluster_parts else loaded.name
+        name = f"aiv{2 * cluster + place - 1}" if place else f"aic{cluster}"
+        rank = f" of rank {self.connection.rank}" * (len(self.watch.ranks) > 1)
+        return f"kernel `{kernel}` on core {name}{rank}" + f", block {block} of {blocks}" * (
+            blocks > 1
+        )
 
     def _what_happened(self, failure: Failure, site: Site | None) -> tuple[str, str]:
-        cause, values = failure.fault.cause, list(failure.fault.values)  # type: ignore[call-overload]
+        cause, values = failure.fault.cause, failure.fault.values
         if cause == CHECK_FAILED:
             assert site
-            return site.kind, site.template.format(*values)
+            return site.kind, _filled_in(site, failure.fault)
+        if cause == DEADLOCKED:
+            return "deadlock", str(self._verdict_on(failure))
+        if cause == UNWRITTEN_PREDICATE:
+            return "uninitialized", "nothing has written the element that `when` names."
         if cause == TIMED_OUT:
             return "timeout", (
-                f"still running after {self._connection.settings.task_timeout:g} s of CPU time. If "
+                f"still running after {self.connection.settings.task_timeout:g} s of CPU time. If "
                 "it is only slow, raise `task_timeout` (0 is no limit)."
             )
         if cause == BARRIER_BROKEN:
@@ -110,9 +166,5 @@ def _site_of(loaded: Loaded, fault: Fault) -> Site | None:
     return loaded.sites[fault.site] if 0 <= fault.site < len(loaded.sites) else None
 
 
-def _who(loaded: Loaded, core: int, block: int, blocks: int) -> str:
-    cluster, place = divmod(core, CORES_PER_CLUSTER)
-    name = f"aiv{2 * cluster + place - 1}" if place else f"aic{cluster}"
-    return f"kernel `{loaded.name}` on core {name}" + (
-        f", block {block} of {blocks}" * (blocks > 1)
-    )
+def _filled_in(site: Site, fault: Fault) -> str:
+    return site.template.format(*(fault.values[index] for index in range(FAULT_VALUES)))

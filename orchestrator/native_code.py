@@ -21,6 +21,7 @@ class NativeCode(NamedTuple):
 _MODULES = ("runtime.aicpu.loop", "aicore_sim.core.worker", "orchestrator.launch.enqueue")
 _SOURCES = (
     "runtime/board.py",
+    "runtime/dtypes.py",
     "runtime/limits.py",
     "runtime/machine_code.py",
     "runtime/records.py",

@@ -95,8 +95,8 @@ def _call_main(main: Callable[[Device], object], device: Device) -> int:
             asyncio.run(result)
     except SystemExit as exit_:
         status = _status_of(exit_)
-    if status == 0 and not device.closed:  # even `sys.exit(0)` must not hide a failed task
-        device.wait()
+    if status == 0:  # even `sys.exit(0)` must not hide a failed task
+        device._wait_with_peers()
     return status
 
 
@@ -134,7 +134,9 @@ def _print_summary(
             f"{each.source}: max diff {each.max_diff:.3g}, "
             f"{each.errors:,} errors in {each.elements:,} elements"
         )
+    statistics = device.statistics()
+    tasks = sum(each.tasks for each in (statistics, *statistics.peers))
     print(
-        f"{path.stem} {'failed' if status else 'passed'}: {device.statistics().tasks:,} tasks on "
+        f"{path.stem} {'failed' if status else 'passed'}: {tasks:,} tasks on "
         f"{device.chip.name} in {seconds:.2f} s"
     )

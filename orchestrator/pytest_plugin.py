@@ -117,7 +117,7 @@ def _drains_clean(device: Device) -> bool:
         time.sleep(0.0002)
     device.wait()
     left = device.statistics()
-    return not (left.failures or left.scope_depth or left.scope_bytes)
+    return not (left.failures or left.scope_depth or left.scope_bytes or left.peers)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from runtime.board import BUFFER_INDEX_BITS
 from runtime.dtypes import dtype_code
 from runtime.errors import UsageError, format_bytes, invalid_args
 from runtime.global_memory import DISCARD_BYTES
-from runtime.heap import Block, HeapRing
+from runtime.heap import WARM_HEAP_BYTES, Block, HeapRing, RecordedHeap
 from runtime.limits import MAX_BUFFERS, MAX_SCOPE_DEPTH
 from runtime.records import CACHE_LINE, round_up
 from runtime.settings import HEAP_UNIT
@@ -22,19 +22,20 @@ from runtime.settings import HEAP_UNIT
 if TYPE_CHECKING:
     from orchestrator.transfer import Transfers
 
-# How much memory may wait for its last tasks before the host lets the device catch up.
-_WARM_HEAP_BYTES = 8 << 20
-_WARM_DROPPED_BYTES = 64 << 20
+_WARM_DROPPED_BYTES = 64 << 20  # as WARM_HEAP_BYTES, for tensors that the program has dropped
+_MANUAL_IDS = (1 << 32) - 1
 _serials = itertools.count(1)  # shared by all devices, so that a key also tells them apart
 
 
 class Scope:
     """`with dev.scope():` owns the temporaries that `dev.alloc` makes inside it."""
 
-    __slots__ = ("_storage", "blocks", "ended", "site", "size")
+    __slots__ = ("_storage", "blocks", "ended", "manual", "site", "size")
 
-    def __init__(self, storage: "Storage | None", site: CallSite | None) -> None:
-        self._storage, self.site = storage, site
+    def __init__(
+        self, storage: "Storage | None", site: CallSite | None, manual: bool = False
+    ) -> None:
+        self._storage, self.site, self.manual = storage, site, manual
         self.blocks: list[Block] = []
         self.size = 0
         self.ended = False
@@ -53,7 +54,7 @@ class Scope:
 class Allocation:
     """What all the views of one buffer share."""
 
-    __slots__ = ("block", "dropped", "key", "scope", "site", "transfers")
+    __slots__ = ("__weakref__", "block", "dropped", "key", "scope", "site", "transfers")
     block: Block
     key: int
     site: CallSite
@@ -73,12 +74,14 @@ class Storage:
         self._settings = connection.settings
         self._buffers = connection.board.buffers
         self._scopes = [Scope(None, None)]
-        self._heaps = [self._new_ring(_WARM_HEAP_BYTES)]  # one for each depth
+        self._heaps = [self._new_ring(WARM_HEAP_BYTES)]  # one for each depth
         self._dropped: deque[Block] = deque()
         self._dropped_ring = self._new_ring(_WARM_DROPPED_BYTES)
         self._free_indices: list[int] = []
         self._index_count = 0
         self.used_bytes = 0
+        self.recorded: RecordedHeap | None = None  # while recording
+        self._manual_scopes = 0
 
     def _new_ring(self, soft_limit: int) -> HeapRing:
         least = 2 * self._settings.workers  # so that every worker has a scope to work on
@@ -99,19 +102,30 @@ class Storage:
                 raise invalid_args("a scope can be entered once; call `dev.scope()` again")
             if self.depth == MAX_SCOPE_DEPTH:
                 raise invalid_args(f"scopes nest at most {MAX_SCOPE_DEPTH} deep")
+            if self._scopes[-1].manual and not scope.manual:
+                raise invalid_args("a scope inside a manual scope must be manual too")
+            if scope.manual and not self._scopes[-1].manual:
+                self._manual_scopes += 1
+                self._connection.state.manual_scope = self._manual_scopes % _MANUAL_IDS + 1
             self._scopes.append(scope)
             if len(self._heaps) < len(self._scopes):
-                self._heaps.append(self._new_ring(_WARM_HEAP_BYTES))
+                self._heaps.append(self._new_ring(WARM_HEAP_BYTES))
 
     def leave(self, scope: Scope) -> None:
         with self._connection.lock:
             depth = self._scopes.index(scope)  # the last, unless threads or generators interleave
             del self._scopes[depth]
             scope.ended = True
+            if not self._scopes[-1].manual:
+                self._connection.state.manual_scope = 0
             if scope.blocks and self._connection.state.open:
                 for block in scope.blocks:
                     self._buffers[block.buffer].key = 0
-                self._heaps[depth].add(scope.blocks, scope.size, self._connection.state.submitted)
+                if self.recorded:
+                    self.recorded.give_back(scope.blocks)
+                else:
+                    submitted = self._connection.state.submitted
+                    self._heaps[depth].add(scope.blocks, scope.size, submitted)
 
     def new_tensor(self, elements: int, pitch: int, dtype: np.dtype) -> Allocation:
         with self._connection.lock:
@@ -134,14 +148,38 @@ class Storage:
             spare = self._settings.heap_bytes - scope.size - size
             if spare < 0:
                 raise self._heap_deadlock(scope, size, site)
-            if not scope.blocks:
-                heap.throttle()
-                heap.reclaim()
-            heap.shrink_to(spare)
-            allocation = self._allocate(size, elements, pitch, dtype)
+            if self.recorded:
+                allocation = self._recorded_temporary(scope, elements, pitch, dtype)
+            else:
+                if not scope.blocks:
+                    heap.throttle()
+                    heap.reclaim()
+                heap.shrink_to(spare)
+                allocation = self._allocate(size, elements, pitch, dtype)
             allocation.scope = scope
             scope.blocks.append(allocation.block)
             scope.size += size
+            return allocation
+
+    def _recorded_temporary(
+        self, scope: Scope, elements: int, pitch: int, dtype: np.dtype
+    ) -> Allocation:
+        assert self.recorded
+        layout = (elements, pitch, dtype)
+        # Only inference could order a manual scope's tasks after the memory's last users.
+        block = None if scope.manual else self.recorded.reuse(layout)
+        if block is None:
+            owner = self.new_tensor(elements, pitch, dtype)
+            block = self.recorded.adopt(owner, owner.block, layout)
+        return self._describe(block, elements, pitch, dtype)
+
+    def new_view_of(self, offset: int, elements: int, pitch: int, dtype: np.dtype) -> Allocation:
+        """A buffer over memory that something else owns."""
+        with self._connection.lock:
+            self._connection.check_open()
+            block = Block(self._new_index(), offset, 0)
+            allocation = self._describe(block, elements, pitch, dtype)
+            allocation.dropped = self._dropped
             return allocation
 
     def reclaim(self) -> None:
@@ -158,6 +196,9 @@ class Storage:
 
     def _allocate(self, size: int, elements: int, pitch: int, dtype: np.dtype) -> Allocation:
         block = self._take(size) or self._take_after_draining(size)
+        return self._describe(block, elements, pitch, dtype)
+
+    def _describe(self, block: Block, elements: int, pitch: int, dtype: np.dtype) -> Allocation:
         allocation = Allocation()
         allocation.block, allocation.scope, allocation.dropped = block, None, None
         allocation.key = next(_serials) << BUFFER_INDEX_BITS | block.buffer
@@ -165,7 +206,7 @@ class Storage:
         buffer.key, buffer.offset, buffer.elements = allocation.key, block.offset, elements
         buffer.pitch, buffer.dtype = pitch, dtype_code(dtype)
         buffer.item_shift = dtype.itemsize.bit_length() - 1
-        buffer.tracked = buffer.marked = False
+        buffer.tracked = buffer.marked = buffer.peer_count = 0
         return allocation
 
     def _take(self, size: int) -> Block | None:
@@ -176,10 +217,15 @@ class Storage:
         if offset is None:
             return None
         self.used_bytes += size
+        return Block(self._new_index(), offset, size)
+
+    def _new_index(self) -> int:
         if self._free_indices:
-            return Block(self._free_indices.pop(), offset, size)
+            return self._free_indices.pop()
+        if self._index_count == MAX_BUFFERS:
+            raise UsageError("out-of-memory", f"a device has at most {MAX_BUFFERS:,} buffers")
         self._index_count += 1
-        return Block(self._index_count - 1, offset, size)
+        return self._index_count - 1
 
     def _take_after_draining(self, size: int) -> Block:
         if size <= self._settings.gm_bytes:
@@ -205,7 +251,8 @@ class Storage:
         if block.size >= DISCARD_BYTES:
             connection.memory.discard(block.offset, block.size)
             connection.memory.discard(block.offset + connection.board.shadow_distance, block.size)
-        connection.allocator.give_back(block.offset, block.size)
+        if block.size:
+            connection.allocator.give_back(block.offset, block.size)
         self._free_indices.append(block.buffer)
         self.used_bytes -= block.size
 

@@ -10,9 +10,10 @@ from orchestrator.call_site import CallSite, source_of
 from orchestrator.connection import Connection
 from orchestrator.diagnosis import Diagnosis
 from orchestrator.launch.launcher import Launcher
+from orchestrator.launch.variants import Command
 from orchestrator.storage import Allocation, Storage
 from orchestrator.tensor import Tensor
-from runtime.board import READS, WRITES
+from runtime.board import RENEW_FILLED, RENEW_UNCHECKED, RENEW_UNWRITTEN
 from runtime.dtypes import DTYPE_CODES, as_dtype
 from runtime.errors import UsageError, invalid_args
 from runtime.limits import MAX_ELEMENTS, MAX_RANK
@@ -43,23 +44,40 @@ class Transfers:
         return tensor
 
     def filled(self, shape: Any, dtype: Any, fill: Any, site: CallSite) -> Tensor:
-        value = _as_array(fill, self._checked_dtype(dtype))
+        value = _as_array(fill, self.checked_dtype(dtype))
         if value.ndim:
             raise invalid_args(f"`fill` must be one number, not of shape {value.shape}")
         tensor = self._create(shape, dtype, site, temporary=True)
-        tensor._view[...] = value
+        if self._launcher.recording:
+            word = np.full(8 // value.itemsize, value, tensor.dtype).view(np.int64).item()
+            self._launcher.command(Command.RENEW, tensor, RENEW_FILLED, word)
+        else:
+            tensor._view[...] = value
         return tensor
 
     def unwritten(self, shape: Any, dtype: Any, site: CallSite, *, temporary: bool) -> Tensor:
         tensor = self._create(shape, dtype, site, temporary=temporary)
-        if self.connection.settings.checks == "all":
+        checked = self.connection.settings.checks == "all"
+        if temporary and self._launcher.recording:
+            contents = RENEW_UNWRITTEN if checked else RENEW_UNCHECKED
+            self._launcher.command(Command.RENEW, tensor, contents, 0)
+        elif checked:
             buffer = self._board.buffers[tensor._allocation.block.buffer]
             self._memory.zero(buffer.offset + self._board.shadow_distance, buffer.elements)
             buffer.tracked, buffer.unwritten = True, buffer.elements
         return tensor
 
+    def view_of(
+        self, offset: int, shape: tuple[int, ...], dtype: np.dtype, site: CallSite
+    ) -> Tensor:
+        """A tensor over memory that something else owns."""
+        pitch = shape[-1] if shape else 1
+        allocation = self._storage.new_view_of(offset, math.prod(shape), pitch, dtype)
+        allocation.site, allocation.transfers = site, self
+        return Tensor(np.ndarray(shape, dtype, self._gm, offset), allocation)
+
     def read(self, tensor: Tensor, site: CallSite) -> np.ndarray:
-        self._launcher.await_access(tensor, READS, site)
+        self._launcher.await_access(tensor, Command.HOST_READ, site)
         shadow = self._shadow(tensor)
         if shadow is not None and shadow.size:
             highest = int(shadow.max())
@@ -73,7 +91,7 @@ class Transfers:
         array = _as_array(source, tensor.dtype)
         if array.ndim and array.shape != tensor.shape:
             raise invalid_args(f"cannot copy shape {array.shape} into a tensor of {tensor.shape}")
-        self._launcher.await_access(tensor, WRITES, site)
+        self._launcher.await_access(tensor, Command.HOST_WRITE, site)
         self._copy(tensor, array)
         buffer = self._board.buffers[tensor._allocation.block.buffer]
         if tensor.size == buffer.elements:
@@ -88,7 +106,7 @@ class Transfers:
         tensor._view[...] = array
 
     def _create(self, shape: Any, dtype: Any, site: CallSite, *, temporary: bool) -> Tensor:
-        shape, dtype = _checked_shape(shape), self._checked_dtype(dtype)
+        shape, dtype = checked_shape(shape), self.checked_dtype(dtype)
         elements, pitch = math.prod(shape), shape[-1] if shape else 1
         if (
             elements > MAX_ELEMENTS
@@ -103,7 +121,7 @@ class Transfers:
         allocation.site, allocation.transfers = site, self
         return Tensor(np.ndarray(shape, dtype, self._gm, allocation.block.offset), allocation)
 
-    def _checked_dtype(self, description: Any) -> np.dtype:
+    def checked_dtype(self, description: Any) -> np.dtype:
         try:
             return self._dtypes[description]
         except (KeyError, TypeError):
@@ -131,7 +149,7 @@ class Transfers:
         return np.ndarray(view.shape, np.uint8, self._gm, offset, strides)
 
 
-def _checked_shape(shape: Any) -> tuple[int, ...]:
+def checked_shape(shape: Any) -> tuple[int, ...]:
     try:
         extents = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
     except TypeError:

@@ -13,23 +13,30 @@ from runtime.limits import (
     MAX_CALLABLES,
     MAX_CLUSTERS,
     MAX_RANK,
+    MAX_RANKS,
     MAX_TASK_WINDOW,
     MAX_WORKERS,
 )
-from runtime.records import I32, I64, OWN_LINE, U8, U32, Array, Inline, Record, Shared, record
+from runtime.records import I32, I64, OWN_LINE, U8, U16, U32, Array, Inline, Record, Shared, record
 
-# Core types. Cluster c has the cores 3c (AIC), 3c + 1 and 3c + 2 (AIV).
-AIC, AIV = 0, 1
+# What a block runs on. Cluster c has the cores 3c (AIC), 3c + 1 and 3c + 2 (AIV).
+AIC, AIV, MIX = range(3)
 CORES_PER_CLUSTER = 3
 
-# Bits of `TensorArgument.access`.
-READS, WRITES, WHOLE_LINES = 1, 2, 4
+# Bits of `TensorArgument.access`. With SIGNALS, the task only notifies or waits.
+READS, WRITES, WHOLE_LINES, SIGNALS = 1, 2, 4, 8
 
-# Values of `Submission.callable` that need no core.
-NO_KERNEL, HOST_ACCESS = -1, -2
+# Values of `Submission.callable` that need no core; see `runtime.aicpu.commands`.
+NO_KERNEL, HOST_ACCESS, REPLAY, RENEW, DISCARD = range(-1, -6, -1)
+# What RENEW leaves in a temporary.
+RENEW_UNCHECKED, RENEW_UNWRITTEN, RENEW_FILLED = range(3)
 
 # `Report.outcome`, and from CHECK_FAILED on also `Fault.cause`.
-FINISHED, SUSPENDED, ABANDONED, CHECK_FAILED, TIMED_OUT, BARRIER_BROKEN, CRASHED = range(7)
+FINISHED, SUSPENDED, ABANDONED, CHECK_FAILED, TIMED_OUT = range(5)
+BARRIER_BROKEN, DEADLOCKED, CRASHED, UNWRITTEN_PREDICATE = range(5, 9)
+
+# `CoreStatus.waiting`. A core is STUCK once all its MIX partners have left or wait for each other.
+NOT_WAITING, AT_BARRIER, FOR_SIGNAL, IN_CLUSTER, STUCK = range(5)
 
 NO_SITE = -1
 NO_BLOCK = 1 << 30
@@ -52,6 +59,7 @@ class Doorbell(Record):
     """A futex word; see `runtime.native.waiting`."""
 
     state: Annotated[Shared, OWN_LINE]
+    slept_on: Shared  # while this is the state too, its owner has nothing to do
 
 
 @record
@@ -64,6 +72,9 @@ class Buffer(Record):
     pitch: U32  # the length of a row of the tensor that it was made for
     dtype: U8
     item_shift: U8  # log2 of an element's bytes
+    peer_rank: U8
+    peer_count: U8  # 0 unless it is a group's window
+    peer_stride: I64
     # The shadow is valid while either of these is set.
     tracked: Shared  # some element may be unwritten
     marked: Shared  # some element may carry a failure mark
@@ -75,6 +86,8 @@ class Callable(Record):
     code_offset: I64
     code_bytes: I64
     core_type: I64
+    places: I64  # of a MIX task: bit n is set if core n of the cluster takes part
+    cores_per_block: I64
 
 
 @record
@@ -87,10 +100,12 @@ class Submission(Record):
     id: I64
     site_code: I64  # the host's id of the submitting code object
     site_instruction: I32
-    size: I32
     callable: I32
     blocks: I32
-    after_count: I32
+    manual_scope: U32  # its number, or 0 outside one
+    size: U16
+    after_count: U16
+    has_predicate: U8  # the last tensor is `when`, and not the kernel's
     tensor_count: U8
     scalar_count: U8
     sync_start: U8
@@ -111,10 +126,39 @@ class TensorArgument(Record):
 
 
 @record
+class Recording(Record):
+    """A recorded graph. Its submissions follow, numbered from 0."""
+
+    task_count: Annotated[I64, OWN_LINE]
+    graph: I64  # the AICPU's address of what it inferred, once it has been replayed
+
+
+@record
+class Binding(Record):
+    """The tensors of one replay. A `TensorArgument` follows for each *slot*: what it may touch."""
+
+    serial: I64
+    recording: I64  # offsets in GM
+    moves: I64
+    move_count: I64
+    slot_count: I64
+
+
+@record
+class Move(Record):
+    """Where a recorded argument lies within its slot."""
+
+    argument: I64  # its offset in the recording
+    slot: I64
+    distance: I64  # from the slot's origin
+
+
+@record
 class Token(Record):
     """Tells a core to run one block of a task."""
 
     submission: Submission
+    node: I64  # the AICPU's, handed back in reports
     epoch: I64  # void unless it is the worker's own, or RESERVED
     block: I32
     core: I32
@@ -126,7 +170,7 @@ RESERVED = -1
 
 @record
 class Report(Record):
-    task: I64
+    node: I64
     token: I64  # its number in the ring; -1 once the core is held
     charge_ns: I32
     measured_ns: I32  # 0 if it was not timed
@@ -139,11 +183,11 @@ class Report(Record):
 class Link(Record):
     """The rings between the AICPU and one worker."""
 
-    bell: Annotated[Doorbell, Inline()]
     issued: Annotated[Shared, OWN_LINE]
     epoch: I64  # the AICPU's
     taken: Annotated[Shared, OWN_LINE]  # tokens acknowledged or skipped
     reported: Shared
+    turns: I64  # given to suspended cores
     pid: Annotated[I64, OWN_LINE]
     exit_signal: I64
     deaths: Shared  # counted by the supervisor
@@ -163,7 +207,10 @@ class Fault(Record):
 @record
 class CoreStatus(Record):
     submission: Annotated[Shared, OWN_LINE]  # the offset in GM of what it runs, or 0
-    fault: Annotated[Fault, Inline()]  # `block` and `site` are current while it runs
+    waiting: Shared
+    wait_number: I64
+    condemned: Shared  # the number of a wait that the host has proven endless
+    fault: Annotated[Fault, Inline()]  # `block` and `site` are current; `values` too, in a wait
 
 
 @record
@@ -189,6 +236,8 @@ class Board(Record):
     failure_slots: I64
     timeout_ns: I64
     shadow_distance: I64  # from a buffer to its shadow
+    rank: I64
+    leader_offset: I64  # to the board of rank 0, whose GM the other ranks map after their own
     skip_invalidate: I64
     ub_bytes: I64
     l1_bytes: I64
@@ -212,6 +261,8 @@ class Board(Record):
 
     host_bell: Annotated[Doorbell, Inline(), OWN_LINE]
     aicpu_bell: Annotated[Doorbell, Inline()]
+    # Rank 0 holds every rank's, so that a core can wake the workers of another chip.
+    worker_bells: Annotated[Array[Doorbell], Inline(MAX_RANKS * MAX_WORKERS), OWN_LINE]
     cores: Annotated[Array[CoreStatus], Inline(MAX_CLUSTERS * CORES_PER_CLUSTER), OWN_LINE]
     links: Annotated[Array[Link], Inline(MAX_WORKERS)]
     buffers: Annotated[Array[Buffer], Inline(MAX_BUFFERS)]

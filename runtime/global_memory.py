@@ -21,6 +21,7 @@ ARENA_START = round_up(ctypes.sizeof(Board), mmap.PAGESIZE)
 # Smaller ranges keep their pages, since a warm page is twenty times quicker to use than a new one.
 DISCARD_BYTES = 32 << 20
 _MADV_POPULATE_WRITE = 23
+_MAP_FIXED = 0x10
 
 
 def create_file(arena_bytes: int) -> int:
@@ -33,20 +34,32 @@ def create_file(arena_bytes: int) -> int:
     return file
 
 
-class GlobalMemory:
-    """A mapping of the file. It lasts as long as anything refers to `bytes` or `board`."""
+def _map(address: int | None, size: int, file: int) -> int:
+    # Python's mmap would keep a descriptor open for as long as any tensor exists.
+    flags = mmap.MAP_SHARED | (0 if address is None else _MAP_FIXED)
+    mapped: int = libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, file, 0)
+    if mapped == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    libc.madvise(mapped, size, mmap.MADV_DONTDUMP)
+    return mapped
 
-    def __init__(self, file: int) -> None:
-        size = os.fstat(file).st_size
-        # Python's mmap would keep a descriptor open for as long as any tensor exists.
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        self.address: int = libc.mmap(None, size, access, mmap.MAP_SHARED, file, 0)
-        if self.address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        libc.madvise(self.address, size, mmap.MADV_DONTDUMP)
-        self.bytes = (ctypes.c_uint8 * size).from_address(self.address)
+
+class GlobalMemory:
+    """A mapping of the file. It lasts as long as anything refers to `bytes` or `board`.
+
+    A group's windows lie in the GM of its rank 0. Every other rank maps that file too, straight
+    after its own, so that one offset reaches a window in each of its processes.
+    """
+
+    def __init__(self, file: int, leader_file: int | None = None) -> None:
+        self.size = os.fstat(file).st_size
+        mapped = self.size if leader_file is None else 2 * self.size
+        self.address = _map(None, mapped, file)
+        self.bytes = (ctypes.c_uint8 * mapped).from_address(self.address)
         self.board = Board.from_buffer(self.bytes)
-        weakref.finalize(self.bytes, libc.munmap, self.address, size).atexit = False
+        weakref.finalize(self.bytes, libc.munmap, self.address, mapped).atexit = False
+        if leader_file is not None:
+            _map(self.address + self.size, self.size, leader_file)
 
     def read(self, offset: int, size: int) -> bytes:
         return ctypes.string_at(self.address + offset, size)

@@ -4,10 +4,12 @@ A ring is one in its order and its capacity, but its blocks need not be neighbou
 is usable, and whether an allocation fits never depends on where a cursor happened to stand.
 """
 
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
+# How much memory may wait for its last tasks before it is reused instead of touching new pages.
+WARM_HEAP_BYTES = 8 << 20
 _PATIENCE_SECONDS = 0.02
 
 
@@ -79,3 +81,38 @@ class HeapRing:
             self.reclaim()
             if self.waiting_bytes == before:
                 self._soft_limit = 2 * self.waiting_bytes
+
+
+class RecordedHeap:
+    """A recording's temporaries, which it owns for good.
+
+    A block is reused as the very same buffer, so inference orders its new tasks after its old.
+    """
+
+    def __init__(self, least_spares: int) -> None:
+        self.owners: list[object] = []
+        self._least_spares = least_spares
+        self._layouts: dict[int, Hashable] = {}  # by buffer
+        self._spares: defaultdict[Hashable, deque[Block]] = defaultdict(deque)
+        self._spare_bytes = 0
+
+    def adopt(self, owner: object, block: Block, layout: Hashable) -> Block:
+        self.owners.append(owner)
+        self._layouts[block.buffer] = layout
+        return block
+
+    def owns(self, buffer: int) -> bool:
+        return buffer in self._layouts
+
+    def give_back(self, blocks: list[Block]) -> None:
+        for block in blocks:
+            self._spares[self._layouts[block.buffer]].append(block)
+            self._spare_bytes += block.size
+
+    def reuse(self, layout: Hashable) -> Block | None:
+        """The oldest spare block, once there are so many that waiting for it costs little."""
+        spares = self._spares[layout]
+        if self._spare_bytes <= WARM_HEAP_BYTES or len(spares) < self._least_spares:
+            return None
+        self._spare_bytes -= spares[0].size
+        return spares.popleft()

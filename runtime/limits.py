@@ -9,6 +9,7 @@ MAX_ELEMENTS = (1 << 32) - 1  # a tensor descriptor holds extents and strides in
 
 MAX_CLUSTERS = 64
 MAX_WORKERS = MAX_CLUSTERS
+MAX_RANKS = 64
 MAX_TASK_WINDOW = 1 << 20
 MAX_BUFFERS = 1 << 22
 MAX_CALLABLES = 1 << 16

@@ -25,6 +25,7 @@ OWN_LINE = "starts a cache line"
 _ORDERED = "loads acquire and stores release"
 
 U8 = Annotated[int, ctypes.c_uint8]
+U16 = Annotated[int, ctypes.c_uint16]
 I32 = Annotated[int, ctypes.c_int32]
 U32 = Annotated[int, ctypes.c_uint32]
 I64 = Annotated[int, ctypes.c_int64]

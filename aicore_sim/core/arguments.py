@@ -16,7 +16,7 @@ _DEVICE_MEMORY = 1
 @native
 def gather_arguments(core: Core, block: int) -> None:
     submission = core.submission
-    count = submission.tensor_count
+    count = submission.tensor_count - submission.has_predicate
     for index in range(count):
         _describe(core.worker.board, core.tensors[index], tensors_of(submission)[index])
         core.args[index] = address_of(core.tensors[index])
@@ -40,6 +40,8 @@ def _describe(board: Board, descriptor: TensorDescriptor, tensor: TensorArgument
         contiguous &= size == 1 or stride == elements
         elements *= size
     descriptor.extent, descriptor.contiguous = extent, contiguous
+    descriptor.peer_rank, descriptor.peer_count = buffer.peer_rank, buffer.peer_count
+    descriptor.peer_stride = buffer.peer_stride
     descriptor.shadow = shadow_of(board, buffer) if buffer.tracked or buffer.marked else 0
 
 
@@ -47,7 +49,7 @@ def _describe(board: Board, descriptor: TensorDescriptor, tensor: TensorArgument
 def count_new_writes(core: Core) -> None:
     """Stop tracking the buffers that are now wholly written."""
     board, submission = core.worker.board, core.submission
-    for index in range(submission.tensor_count):
+    for index in range(submission.tensor_count - submission.has_predicate):
         written = core.tensors[index].newly_written
         if written:
             core.tensors[index].newly_written = 0

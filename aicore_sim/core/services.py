@@ -1,23 +1,13 @@
-"""The ways in which a running kernel stops: failing, yielding, and waiting for other blocks."""
+"""The ways in which a running kernel stops: failing, and yielding its worker."""
 
 from aicore_sim.core.data_cache import core_cache_invalidate, core_cache_write_back
 from aicore_sim.core.fibers import fiber_switch
 from aicore_sim.core.state import Core, Worker
-from runtime.board import (
-    ABANDONED,
-    BARRIER_BROKEN,
-    CHECK_FAILED,
-    FINISHED,
-    NO_BLOCK,
-    SUSPENDED,
-    TIMED_OUT,
-    Board,
-)
+from runtime.board import ABANDONED, CHECK_FAILED, FINISHED, NO_BLOCK, SUSPENDED, TIMED_OUT
 from runtime.limits import FAULT_VALUES
 from runtime.native.functions import export, native
 from runtime.native.pointers import at, field_address, words_at
 from runtime.native.system import atomic_add, cpu_ns, process_word
-from runtime.native.waiting import ring
 
 _TICKS_BEFORE_SHARING = 5  # a block that has run this long lets the worker's other cores run too
 
@@ -38,11 +28,8 @@ def on_timer_tick() -> None:
 
 @export
 def core_fail(core: Core, site: int) -> None:
-    fault = core.status.fault
-    fault.site = site
-    for index in range(FAULT_VALUES):
-        fault.values[index] = core.context.fault_values[index]
-    _stop(core, CHECK_FAILED)
+    show_site(core, site)
+    stop(core, CHECK_FAILED)
 
 
 @export
@@ -50,68 +37,45 @@ def core_poll(core: Core, site: int) -> None:
     worker = core.worker
     core.context.attention = False
     core.status.fault.site = site
-    _stop_if_overdue(core)
+    stop_if_overdue(core)
     core.ticks += 1
     if core.ticks < _TICKS_BEFORE_SHARING:
         return
     # A lower block gets this long to fail too, so that the same one is reported on every run.
     if core.submission.failed_block != NO_BLOCK:
-        _stop(core, ABANDONED)
+        stop(core, ABANDONED)
     # Lines do not stay cached for ever, so a loop that waits for another core's store ends.
     core_cache_invalidate(core.context)
     if not core.held or worker.suspended_count or worker.link.issued != worker.taken:
-        _leave(core, SUSPENDED)
+        leave(core, SUSPENDED)
 
 
-@export
-def core_sync_all(core: Core, site: int) -> None:
-    submission, fault = core.submission, core.status.fault
+@native
+def show_site(core: Core, site: int) -> None:
+    """Tell the host where the core is, with the values that the site's message needs."""
+    fault = core.status.fault
     fault.site = site
-    _stop_if_overdue(core)
-    core.barriers_passed += 1
-    everyone = core.barriers_passed * submission.blocks
-    if atomic_add(field_address(submission, "arrivals"), 1) + 1 == everyone:
-        wake_workers(core.worker.board)
-        return
-    core.awaited_arrivals = everyone
-    _leave(core, SUSPENDED)
-    core.awaited_arrivals = 0
-    exits = submission.exits  # read first: a block that passed this barrier arrived before it left
-    if submission.arrivals < everyone:
-        fault.values[0] = core.barriers_passed
-        _stop(core, BARRIER_BROKEN if exits else ABANDONED)
+    for index in range(FAULT_VALUES):
+        fault.values[index] = core.context.fault_values[index]
 
 
 @native
-def can_resume(core: Core) -> bool:
-    submission = core.submission
-    hopeless = submission.exits != 0 or submission.failed_block != NO_BLOCK
-    return hopeless or submission.arrivals >= core.awaited_arrivals
-
-
-@native
-def wake_workers(board: Board) -> None:
-    for index in range(board.workers):
-        ring(board.links[index].bell)
-
-
-@native
-def _stop_if_overdue(core: Core) -> None:
+def stop_if_overdue(core: Core) -> None:
     if 0 < core.worker.board.timeout_ns < core.submission.run_ns:
-        _stop(core, TIMED_OUT)
+        stop(core, TIMED_OUT)
 
 
 @native
-def _stop(core: Core, outcome: int) -> None:
+def stop(core: Core, outcome: int) -> None:
     """Leave the kernel for good."""
     # Left dirty, these lines would land later, on memory that has another owner by then.
     core_cache_write_back(core.context)
     core.status.fault.cause = outcome
-    _leave(core, outcome)
+    leave(core, outcome)
 
 
 @native
-def _leave(core: Core, outcome: int) -> None:
+def leave(core: Core, outcome: int) -> None:
     core.outcome = outcome
     fiber_switch(field_address(core, "stack_pointer"), core.worker.stack_pointer)
     core.outcome = FINISHED

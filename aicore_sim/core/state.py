@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from aicore_sim.abi import ARG_SLOTS, CoreContext, LocalContext, TensorDescriptor
-from runtime.board import CORES_PER_CLUSTER, Board, CoreStatus, Link, Submission
+from runtime.board import CORES_PER_CLUSTER, Board, CoreStatus, Doorbell, Link, Submission
 from runtime.limits import MAX_CLUSTERS, MAX_TENSORS
 from runtime.records import I64, OWN_LINE, Array, Inline, Record, Shared, record
 
@@ -18,11 +18,13 @@ class Core(Record):
     stack_pointer: I64  # while it is suspended
     # The block that it runs.
     submission: Submission
+    node: I64
     outcome: I64
     held: I64  # the AICPU knows that it is busy, and names other cores
     ticks: I64
     barriers_passed: I64
-    awaited_arrivals: I64  # at `sync_all`; 0 if it only waits for its turn
+    awaited_counter: I64  # an address; 0 if it only waits for its turn
+    awaited_count: I64
     next_suspended: "Core"
     local: Annotated[LocalContext, Inline()]
     args: Annotated[Array[I64], Inline(ARG_SLOTS)]
@@ -33,6 +35,7 @@ class Core(Record):
 class Worker(Record):
     board: Board
     link: Link
+    bell: Doorbell
     entries: Array[I64]  # each callable's function pointer, or 0 until `load` has been called
     load: I64
     epoch: I64
@@ -44,4 +47,5 @@ class Worker(Record):
     first_suspended: Core
     last_suspended: Core
     suspended_count: I64
+    cluster_memories: Annotated[Array[I64], Inline(MAX_CLUSTERS)]
     cores: Annotated[Array[Core], Inline(MAX_CLUSTERS * CORES_PER_CLUSTER), OWN_LINE]

@@ -1,11 +1,18 @@
 """A worker's dispatch loop. For each token: invalidate, ACK, call the kernel, FIN."""
 
-from aicore_sim.abi import CORE_CONTEXT_SLOT, LOCAL_CONTEXT_SLOT, SCRATCH_BYTES, DataCache
+from aicore_sim.abi import (
+    CLUSTER_BYTES,
+    CLUSTER_COUNTER_BYTES,
+    CORE_CONTEXT_SLOT,
+    LOCAL_CONTEXT_SLOT,
+    SCRATCH_BYTES,
+    DataCache,
+)
 from aicore_sim.core.arguments import count_new_writes, gather_arguments
 from aicore_sim.core.data_cache import core_cache_invalidate
 from aicore_sim.core.fibers import fiber_start, fiber_switch, new_stack
-from aicore_sim.core.services import can_resume, wake_workers
 from aicore_sim.core.state import Core, Worker
+from aicore_sim.core.waits import can_resume, note_if_stuck
 from runtime.board import (
     ABANDONED,
     CHEAP_NS,
@@ -27,11 +34,21 @@ from runtime.native.system import (
     atomic_add,
     call_pointer,
     cpu_ns,
+    memset,
     process_word,
     reserve_pages,
     wall_ns,
 )
-from runtime.native.waiting import FOREVER, SPIN_NS, Patience, found_work, rest, ring
+from runtime.native.waiting import (
+    FOREVER,
+    SPIN_NS,
+    Patience,
+    found_work,
+    rest,
+    ring,
+    wake_workers,
+    worker_bell,
+)
 from runtime.records import I64, Array
 
 _TIMED_EVERY = 16  # of cheap blocks; reading the clock costs as much as running one
@@ -44,9 +61,10 @@ def worker_main(board: Board, index: int, entries: Array[I64], load: int) -> Non
     worker = at(Worker, reserve_pages(size_of(Worker)))
     link = board.links[index]
     worker.board, worker.link, worker.entries, worker.load = board, link, entries, load
+    worker.bell = worker_bell(board, board.rank, index)
     patience = at(Patience, allocate(size_of(Patience)))
     while link.recoveries != link.deaths:
-        rest(patience, link.bell, 0, FOREVER)
+        rest(patience, worker.bell, 0, FOREVER)
     worker.epoch, worker.taken, worker.reported = link.epoch, link.taken, link.reported
     worker.last_tick_ns = cpu_ns()
     words_at(process_word())[0] = address_of(worker)
@@ -57,7 +75,7 @@ def worker_main(board: Board, index: int, entries: Array[I64], load: int) -> Non
         if busy:
             found_work(patience)
         else:
-            rest(patience, link.bell, SPIN_NS, FOREVER)
+            rest(patience, worker.bell, SPIN_NS, FOREVER)
 
 
 @native
@@ -94,7 +112,12 @@ def _start_block(worker: Worker, token: Token) -> None:
     if not core.stack_top:
         _power_on(worker, core, token.core)
     core.submission, core.held = submission, token.epoch == RESERVED
+    core.node = token.node
     core.ticks = core.barriers_passed = 0
+    if core.held:
+        places = board.callables[submission.callable].places
+        if places & -places == 1 << core.context.place:  # a MIX block's first core
+            memset(core.context.cluster, 0, CLUSTER_COUNTER_BYTES)
     core.status.fault.block, core.status.fault.site = block, NO_SITE
     core.status.submission = address_of(submission) - address_of(board)
     if not board.skip_invalidate:
@@ -133,8 +156,10 @@ def _resume_cores(worker: Worker) -> bool:
         worker.first_suspended = core.next_suspended
         worker.suspended_count -= 1
         if not can_resume(core):
+            note_if_stuck(core)
             _suspend(worker, core)
             continue
+        worker.link.turns += 1
         worker.running = address_of(core)
         fiber_switch(field_address(worker, "stack_pointer"), core.stack_pointer)
         worker.running = 0
@@ -172,9 +197,9 @@ def _conclude(worker: Worker, core: Core, token: int, charge_ns: int, measured_n
         core.status.submission = 0
         if submission.sync_start and outcome == FINISHED:
             atomic_add(field_address(submission, "exits"), 1)
-            wake_workers(worker.board)
+            wake_workers(worker.board, worker.board.rank)
     report = link.reports[worker.reported % REPORT_SLOTS]
-    report.task, report.core, report.outcome = submission.id, core.index, outcome
+    report.node, report.core, report.outcome = core.node, core.index, outcome
     report.token = -1 if was_held else token
     report.charge_ns, report.measured_ns = charge_ns, measured_ns
     # Later tokens may need this core, or this block's results. And if blocks take far longer than
@@ -200,8 +225,12 @@ def _power_on(worker: Worker, core: Core, index: int) -> None:
     core.local.task_token = -1
     context.scratch = reserve_pages(SCRATCH_BYTES)
     context.cache = at(DataCache, reserve_pages(size_of(DataCache)))
-    if index % CORES_PER_CLUSTER:
-        context.aiv_lane = index % CORES_PER_CLUSTER - 1
+    cluster = index // CORES_PER_CLUSTER
+    if not worker.cluster_memories[cluster]:
+        worker.cluster_memories[cluster] = reserve_pages(CLUSTER_BYTES)
+    context.cluster, context.place = worker.cluster_memories[cluster], index % CORES_PER_CLUSTER
+    if context.place:
+        context.aiv_lane = context.place - 1
         context.ub = reserve_pages(board.ub_bytes)
     else:
         context.l1, context.l0a = reserve_pages(board.l1_bytes), reserve_pages(board.l0a_bytes)

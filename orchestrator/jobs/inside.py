@@ -30,3 +30,16 @@ def require_held(device_id: int) -> None:
             f"this job does not hold device {device_id}: TASK_DEVICE is {format_ids(held)}. "
             "Leave the id out, or ask task-submit for that device.",
         )
+
+
+def ids_for_group(first: int, ranks: int) -> list[int]:
+    held = held_ids()
+    if held is None:
+        return list(range(first, first + ranks))
+    if len(held) < ranks:
+        raise UsageError(
+            "config",
+            f"a group of {ranks} needs as many devices, and this job holds {len(held)}. "
+            f"Submit it with `--device-num {ranks}`.",
+        )
+    return [first, *(other for other in held if other != first)][:ranks]

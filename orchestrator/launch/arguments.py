@@ -93,6 +93,13 @@ def specs_of(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
     ]
 
 
+def check_predicate(connection: Connection, when: Any) -> None:
+    if type(when) is not Tensor or when.size != 1:
+        found = f"shape {when.shape}" if type(when) is Tensor else _described(when)
+        raise invalid_args(f"`when` must be a tensor of one element, not {found}")
+    check_tensor(connection, when, "`when`")
+
+
 def checked_blocks(blocks: Any) -> int:
     whole = isinstance(blocks, numbers.Integral) and not isinstance(blocks, bool)
     if not whole or not 1 <= blocks <= MAX_BLOCKS:

@@ -28,9 +28,9 @@ from runtime.board import (
 from runtime.limits import MAX_BLOCKS
 from runtime.native.functions import export, native
 from runtime.native.pointers import address_of, at, field_address, on_stack, words_at
-from runtime.native.submissions import after_of, scalars_of, submission_at, tensors_of
+from runtime.native.submissions import after_of, scalars_of, tensors_of
 from runtime.native.system import atomic_min, float32_bits, full_fence, process_word
-from runtime.native.waiting import SPIN_NS, Patience, rest, ring
+from runtime.native.waiting import SPIN_NS, Patience, rest, ring, wake_workers
 from runtime.records import CACHE_LINE, I64, Array, Record, Shared, record
 
 _EQUAL = 2  # Py_EQ
@@ -43,7 +43,7 @@ class _SharedWord(Record):
 
 @export
 def enqueue(state_address: int, call: Array[I64], count: int) -> int:
-    """`enqueue(kernel, args, frame, blocks, sync_start, after)`
+    """`enqueue(kernel, args, frame, blocks, sync_start, after, when)`
 
     Returns the task's handle; False if the ring is full; None if no variant accepts the call.
     """
@@ -58,8 +58,8 @@ def enqueue(state_address: int, call: Array[I64], count: int) -> int:
         if variant.guard_count == py.PyTuple_Size(args) and _captures_hold(state, variant):
             if not _has_room(state):
                 return _new_reference(state.false)
-            submission = submission_at(state.board, state.submitted_bytes)
-            if _write_arguments(state, submission, variant, args):
+            submission = at(Submission, state.ring + (state.submitted_bytes & state.ring_mask))
+            if _write_arguments(state, submission, variant, args, call[6]):
                 if not _write_options(state, submission, variant, call[3], call[4], call[5]):
                     break
                 _write_site(state, submission, frame)
@@ -88,6 +88,11 @@ def wait_until(board: Board, retired: int, access: int, sleep_ns: int) -> int:
             crowded_until[0] = patience.crowded_until
             return arrived
         slept = rest(patience, board.host_bell, SPIN_NS, sleep_ns)
+
+
+@export
+def wake_own_workers(board: Board) -> None:
+    wake_workers(board, board.rank)
 
 
 @export
@@ -136,9 +141,15 @@ def _same(state: LaunchState, value: int, wanted: int) -> bool:
 
 @native
 def _write_arguments(
-    state: LaunchState, submission: Submission, variant: Variant, args: int
+    state: LaunchState, submission: Submission, variant: Variant, args: int, when: int
 ) -> bool:
-    submission.tensor_count, submission.scalar_count = variant.tensor_count, variant.scalar_count
+    submission.has_predicate = when != state.none
+    submission.tensor_count = variant.tensor_count + submission.has_predicate
+    submission.scalar_count = variant.scalar_count
+    if submission.has_predicate:
+        predicate = tensors_of(submission)[variant.tensor_count]
+        if not _write_tensor(state, predicate, state.predicate, when):
+            return False
     tensors = scalars = 0
     for index in range(variant.guard_count):
         guard, value = variant.guards[index], py.PyTuple_GetItem(args, index)
@@ -246,13 +257,15 @@ def _publish(state: LaunchState, submission: Submission) -> int:
     task = state.submitted
     size = address_of(after_of(submission)) + 8 * submission.after_count - address_of(submission)
     submission.id, submission.size = task, size + -size % CACHE_LINE
-    submission.failed_block = NO_BLOCK
+    submission.manual_scope, submission.failed_block = state.manual_scope, NO_BLOCK
     submission.run_ns = submission.arrivals = submission.exits = 0
     state.submitted += 1
     state.submitted_bytes += submission.size
-    state.board.submitted = state.submitted
+    if not state.recording:
+        state.board.submitted = state.submitted
     number = py.PyLong_FromLongLong(state.serial << TASK_ID_BITS | task)
     handle = py.PyObject_CallOneArg(state.task_type, number)
     py.Py_DecRef(number)
-    ring(state.board.aicpu_bell)  # last, as by now its fence has the fewest stores to wait for
+    if not state.recording:  # last, as by now the bell's fence has the fewest stores to wait for
+        ring(state.board.aicpu_bell)
     return handle

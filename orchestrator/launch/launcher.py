@@ -3,17 +3,17 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from aicore_sim.compiler import compile_kernel
 from aicore_sim.lang import Kernel
 from orchestrator.call_site import CallSite, source_of
 from orchestrator.connection import Connection, host_code
 from orchestrator.launch import arguments
-from orchestrator.launch.layouts import TASK_ID_BITS
-from orchestrator.launch.variants import Variants
+from orchestrator.launch.layouts import TASK_ID_BITS, LaunchState
+from orchestrator.launch.variants import Command, Variants
 from orchestrator.tensor import Tensor
 from runtime.board import MAX_AFTER
 from runtime.errors import CompileError, SourceLine, UsageError, invalid_args
@@ -50,11 +50,28 @@ _new_builtin = ctypes.PYFUNCTYPE(
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
+def enqueue_function(state: LaunchState) -> Callable[..., Any]:
+    """`enqueue`, writing where the state says. A built-in costs 20 ns to call; ctypes takes 300."""
+    function: Callable[..., Any] = _new_builtin(
+        ctypes.addressof(_enqueue_definition()), ctypes.addressof(state), None
+    )
+    return function
+
+
+class Sink(Protocol):
+    """Takes submissions in place of the ring."""
+
+    state: LaunchState
+
+    def write(self, call: tuple[Any, ...]) -> Task | None: ...
+
+
 class Launcher:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self.variants = Variants(connection)
-        self.host_accesses = 0
+        self.recording: Sink | None = None
+        self.uncounted = 0  # submissions that are not tasks, less the tasks of replays
         self._site_codes: dict[int, CodeType] = {}
         self._constants: dict[tuple[type, str], Any] = {}
         objects = {
@@ -77,10 +94,7 @@ class Launcher:
         }
         for field, value in objects.items():
             setattr(connection.state, field, id(value))
-        # A built-in function costs 20 ns to call, where ctypes takes 300.
-        self.enqueue: Callable[..., Task | None] = _new_builtin(
-            ctypes.addressof(_enqueue_definition()), ctypes.addressof(connection.state), None
-        )
+        self.enqueue: Callable[..., Task | None] = enqueue_function(connection.state)
 
     def submit(
         self,
@@ -90,6 +104,7 @@ class Launcher:
         blocks: Any,
         sync_start: Any,
         after: Any,
+        when: Any,
     ) -> Task:
         """Submit a task that `enqueue` declined, or raise the reason why it cannot run."""
         self._connection.check_open()
@@ -103,37 +118,42 @@ class Launcher:
                 raise invalid_args(
                     f"{kernel!r} is not a kernel; decorate the function with `@pl.kernel`"
                 )
-            blocks, after = arguments.checked_blocks(blocks), self._checked_after(after)
-            while len(after) > MAX_AFTER:
-                after = [
-                    self._when_room(None, (), frame, 1, False, after[first : first + MAX_AFTER])
-                    for first in range(0, len(after), MAX_AFTER)
-                ]
-            call = (kernel, args, frame, blocks, bool(sync_start), after)
+            blocks, after = arguments.checked_blocks(blocks), self.checked_after(after)
+            call = (kernel, args, frame, blocks, bool(sync_start), after, when)
             while not (task := self._when_room(*call)):
-                # Another thread may have ended a scope, which no new variant would mend.
+                if when is not None:
+                    arguments.check_predicate(self._connection, when)
+                # Checked again: another thread may have ended a scope, which no variant would mend.
                 self._compile(kernel, self._canonical(kernel, args), blocks, bool(sync_start))
             return task
         except (CompileError, UsageError) as error:
             submitted = source_of((frame.f_code, frame.f_lasti)).quoted("submitted at")
             raise type(error)(error.kind, f"{error.message}\n{submitted}") from None
 
-    def await_access(self, tensor: Tensor, access: int, site: CallSite) -> None:
+    def command(self, command: Command | None, *args: Any, after: Sequence[Task] = ()) -> Any:
+        """Submit something that is no task of the user's. Returns None if a tensor is unusable."""
+        task = self._when_room(command, args, sys._getframe(), 1, False, after, None)
+        self.uncounted += bool(task) and not self.recording
+        return task
+
+    def await_access(self, tensor: Tensor, access: Command, site: CallSite) -> None:
         """Wait for the tasks that conflict with the host reading or writing this view."""
         connection = self._connection
         connection.check_open()
-        if connection.retired() == connection.state.submitted:
-            task = None
-        else:
-            stand_in = self.variants.host_access[access]
-            task = self._when_room(stand_in, (tensor,), sys._getframe(), 1, False, ())
+        if self.recording:
+            raise invalid_args(
+                "the host cannot read or write a tensor while recording: no task has run, and a "
+                "replay would not do it again. Do it before `dev.record()`, or in a kernel.\n"
+                + source_of(site).quoted("at")
+            )
+        idle = connection.retired() == connection.state.submitted
+        task = None if idle else self.command(access, tensor)
         try:
             arguments.check_tensor(connection, tensor, "the tensor")
         except UsageError as error:
             used = source_of(site).quoted("used at")
             raise UsageError(error.kind, f"{error.message}\n{used}") from None
         if task:
-            self.host_accesses += 1
             connection.wait_until((task & _TASK_ID_MASK) + 1, access=task & _TASK_ID_MASK)
 
     def site_of(self, code: int, instruction: int) -> SourceLine:
@@ -141,6 +161,8 @@ class Launcher:
 
     def _when_room(self, *call: Any) -> Any:
         """The task's handle, or None if no variant accepts the call."""
+        if self.recording:
+            return self.recording.write(call)
         while (task := self.enqueue(*call)) is False:
             self._connection.make_room()
         return task
@@ -155,27 +177,33 @@ class Launcher:
             for parameter, value in zip(kernel.parameters, values, strict=True)
         )
 
-    def _checked_after(self, after: Any) -> list[Task]:
+    def checked_after(self, after: Any) -> list[Task]:
         tasks = (
             list(after) if isinstance(after, Iterable) and type(after) is not Tensor else [after]
         )
         for task in tasks:
             if type(task) is not Task:
                 raise invalid_args(f"`after` takes handles that `submit` returned, not {task!r}")
-            if task >> TASK_ID_BITS != self._connection.state.serial:
-                raise invalid_args("`after` names a task of another device")
+            if task >> TASK_ID_BITS != (self.recording or self._connection).state.serial:
+                raise invalid_args(
+                    "`after` names a task of another device, or reaches into or out of a recording"
+                )
+        while len(tasks) > MAX_AFTER:
+            starts = range(0, len(tasks), MAX_AFTER)
+            tasks = [self.command(None, after=tasks[n : n + MAX_AFTER]) for n in starts]
         return tasks
 
     def _compile(self, kernel: Kernel, args: tuple[Any, ...], blocks: int, together: bool) -> None:
         specs = arguments.specs_of(kernel, args)
         compiled = compile_kernel(kernel, specs, self._connection.settings)
-        cores = self.variants.core_count(kernel)
+        cores = self.variants.core_count(kernel, compiled)
         if (together or compiled.sync_start) and blocks > cores:
             reason = "`sync_start`" if together else "its `pl.sync_all()`"
+            units = "clusters" if compiled.cluster_parts else f"{kernel.core.upper()} cores"
             raise UsageError(
                 "sync-start",
                 f"kernel `{kernel.name}` needs all {blocks} blocks on cores at once for {reason}, "
-                f"but the chip has {cores} {kernel.core.upper()} cores. Launch at most {cores}.\n"
+                f"but the chip has {cores} {units}. Launch at most {cores}.\n"
                 + kernel.source.quoted("kernel at"),
             )
         with self._connection.lock:

@@ -41,7 +41,7 @@ class Variant(Record):
     tensor_count: I64
     scalar_count: I64
     sync_start: I64
-    core_count: I64  # of its type
+    core_count: I64  # the most blocks that can start together
     guard_count: I64
     guards: Array[Guard]
     capture_count: I64
@@ -50,14 +50,21 @@ class Variant(Record):
 
 @record
 class LaunchState(Record):
+    """Where submissions go: the device's ring, or a recording."""
+
     board: Board
+    ring: I64  # an address
+    ring_mask: I64
+    recording: I64  # the AICPU is not told
     open: I64
+    manual_scope: I64
     serial: I64
     submitted: I64
     submitted_bytes: I64
     # The ring has room up to here, as of the last time that Python looked.
     task_limit: I64
     byte_limit: I64
+    predicate: Annotated[Guard, Inline()]
     variants: Object  # a dict from a kernel to the address of its newest Variant
     site_codes: Object  # a dict that keeps submitting code objects alive, by their ids
     last_site_code: Object

@@ -1,6 +1,7 @@
 """The kernels that a device has loaded, and the conditions under which each may be reused."""
 
 import ctypes
+import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,20 @@ from orchestrator.launch.layouts import (
     Guard,
     Variant,
 )
-from runtime.board import AIC, AIV, HOST_ACCESS, NO_KERNEL, READS, WHOLE_LINES, WRITES
+from runtime.board import (
+    AIC,
+    AIV,
+    DISCARD,
+    HOST_ACCESS,
+    MIX,
+    NO_KERNEL,
+    READS,
+    RENEW,
+    REPLAY,
+    SIGNALS,
+    WHOLE_LINES,
+    WRITES,
+)
 from runtime.dtypes import dtype_code
 from runtime.errors import SourceLine, invalid_args
 from runtime.limits import MAX_BLOCKS, MAX_CALLABLES, MAX_RANK
@@ -27,30 +41,50 @@ _ACCESS = {"in": READS, "out": WRITES, "inout": READS | WRITES}
 _SCALAR_KINDS = {"int": INT, "float": FLOAT, "bool": BOOL}
 
 
+class Command(enum.Enum):
+    """Stands in for a kernel, in a submission that the AICPU carries out itself."""
+
+    HOST_READ, HOST_WRITE, REPLAY, RENEW, DISCARD = range(5)
+
+    __hash__ = object.__hash__  # Enum's is Python code, which `enqueue` must not run
+
+
+# Each one's callable, its tensors' accesses, and its number of integers.
+_COMMANDS: dict[Command, tuple[int, tuple[int, ...], int]] = {
+    Command.HOST_READ: (HOST_ACCESS, (READS,), 0),
+    Command.HOST_WRITE: (HOST_ACCESS, (WRITES,), 0),
+    Command.REPLAY: (REPLAY, (), 1),
+    Command.RENEW: (RENEW, (WRITES,), 2),
+    Command.DISCARD: (DISCARD, (WRITES,), 0),
+}
+
+
 class Loaded(NamedTuple):
     """What messages need to know about a callable."""
 
     name: str
     source: SourceLine
     sites: tuple[Site, ...]
+    cluster_parts: tuple[str | None, ...]
 
 
 class Variants:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self.loaded: list[Loaded] = []
-        # Stand-ins for a kernel: None only joins dependencies, and these are the host's accesses.
-        self.host_access = {READS: object(), WRITES: object()}
         self.newest: dict[object, int] = {}
         self._callables: dict[tuple[Loaded, bytes], int] = {}
         self._kept: list[object] = []  # whatever native code has the address of
         self._add(None, Variant(callable=NO_KERNEL, core_count=MAX_BLOCKS), [], [])
-        for access, stand_in in self.host_access.items():
-            guard = _tensor_guard(access, ANY, ANY, ())
-            self._add(stand_in, Variant(callable=HOST_ACCESS), [guard], [])
+        for command, (callable_, accesses, scalars) in _COMMANDS.items():
+            guards = [_tensor_guard(access, ANY, ANY, ()) for access in accesses]
+            self._add(command, Variant(callable=callable_), guards + [Guard(INT)] * scalars, [])
+        connection.state.predicate = _tensor_guard(READS, ANY, ANY, (1,) * MAX_RANK)
 
-    def core_count(self, kernel: Kernel) -> int:
-        return self._connection.settings.chip.clusters * (1 if kernel.core == "aic" else 2)
+    def core_count(self, kernel: Kernel, compiled: CompiledKernel) -> int:
+        """The most blocks that can run at once."""
+        per_cluster = 2 if _core_type(kernel, compiled) == AIV else 1
+        return per_cluster * self._connection.settings.chip.clusters
 
     def add(self, kernel: Kernel, specs: Sequence[Any], compiled: CompiledKernel) -> None:
         """`specs` are the arguments that `compiled` was built for."""
@@ -60,6 +94,7 @@ class Variants:
                 assert isinstance(spec, TensorSpec)
                 use = next(uses)
                 access = _ACCESS[parameter.kind] | WHOLE_LINES * use.scalar_stores
+                access |= SIGNALS * use.signals_only
                 code = dtype_code(spec.dtype)
                 guards.append(_tensor_guard(access, code, len(spec.shape), use.shape))
             elif parameter.kind == "const":
@@ -70,20 +105,23 @@ class Variants:
         variant = Variant(
             callable=self._load(kernel, compiled),
             sync_start=compiled.sync_start,
-            core_count=self.core_count(kernel),
+            core_count=self.core_count(kernel, compiled),
         )
         captures = [CapturedValue(*map(id, capture)) for capture in compiled.captures]
         self._add(kernel, variant, guards, captures)
 
     def _load(self, kernel: Kernel, compiled: CompiledKernel) -> int:
         """The number of the callable. A closure that is made again and again needs only one."""
-        loaded = Loaded(kernel.name, kernel.source, compiled.sites)
+        loaded = Loaded(kernel.name, kernel.source, compiled.sites, compiled.cluster_parts)
         if (loaded, compiled.code) not in self._callables:
             if len(self.loaded) == MAX_CALLABLES:
                 raise invalid_args(f"a device can load at most {MAX_CALLABLES:,} distinct kernels")
             record = self._connection.board.callables[len(self.loaded)]
             self._connection.place_code(record, compiled.code)
-            record.core_type = AIC if kernel.core == "aic" else AIV
+            record.core_type = _core_type(kernel, compiled)
+            places = [place for place, part in enumerate(compiled.cluster_parts) if part]
+            record.places = sum(1 << place for place in places)
+            record.cores_per_block = len(places) or 1
             self.loaded.append(loaded)
             self._callables[loaded, compiled.code] = len(self.loaded) - 1
         return self._callables[loaded, compiled.code]
@@ -100,6 +138,10 @@ class Variants:
         variant.next = self.newest.get(kernel, 0)
         self._kept += (variant, guard_array, capture_array)
         self.newest[kernel] = ctypes.addressof(variant)
+
+
+def _core_type(kernel: Kernel, compiled: CompiledKernel) -> int:
+    return MIX if compiled.cluster_parts else AIC if kernel.core == "aic" else AIV
 
 
 def _tensor_guard(access: int, dtype: int, rank: int, shape: Sequence[int | None]) -> Guard:

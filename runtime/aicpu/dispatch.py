@@ -1,42 +1,44 @@
-"""Choosing a core for each ready block.
-
-A worker runs its tokens in order, each to its end, so ordinary tokens all name the worker's first
-free core of their type. A core is *held* only while its task is suspended or has been promised it.
-"""
+"""Choosing a worker and a core for each ready block."""
 
 from runtime.aicpu.completion import advance
+from runtime.aicpu.cores import count_idle, first_idle, hold_core
 from runtime.aicpu.graph import count_behind, leave_queue
 from runtime.aicpu.state import Aicpu, Node, Worker, give_back
-from runtime.board import AIC, AIV, CHEAP_NS, CORES_PER_CLUSTER, QUEUE_NS, RESERVED, TOKEN_SLOTS
+from runtime.board import CHEAP_NS, CORES_PER_CLUSTER, MIX, QUEUE_NS, RESERVED, TOKEN_SLOTS
 from runtime.native.functions import native
 from runtime.native.pointers import NULL, address_of
 from runtime.native.waiting import ring
 
+_EVERY_QUEUE = 0b111
+
 
 @native
 def dispatch(cpu: Aicpu) -> bool:
-    """Issue what there is room for. Returns whether anything was."""
-    cube, vector = cpu.ready[AIC], cpu.ready[AIV]
-    cube_blocked = vector_blocked = False
+    """Issue what there is room for, oldest first. Returns whether anything was."""
+    blocked = 0  # a bit for each ready queue
     _issue_followers(cpu)
     while True:
-        oldest = NULL if cube_blocked else cube.first
-        other = NULL if vector_blocked else vector.first
-        if not oldest or (other and other.submission.id < oldest.submission.id):
-            oldest = other
+        oldest = NULL
+        for core_type in range(MIX + 1):
+            first = NULL if blocked >> core_type & 1 else cpu.ready[core_type].first
+            if first and (not oldest or first.task < oldest.task):
+                oldest = first
         if not oldest:
             break
-        if not _issue_ready(cpu, oldest):
-            cube_blocked |= oldest.core_type == AIC
-            vector_blocked |= oldest.core_type == AIV
-        elif oldest.first_edge:
-            _issue_followers(cpu)
+        if _issue_ready(cpu, oldest):
+            if oldest.first_edge:
+                _issue_followers(cpu)
+        # So that a task which needs many cores cannot starve, younger ones leave them alone.
+        elif oldest.core_type == MIX:
+            blocked = _EVERY_QUEUE
+        else:
+            blocked |= 1 << oldest.core_type | oldest.submission.sync_start << MIX
     published = False
     for index in range(cpu.board.workers):
         worker = cpu.workers[index]
         if worker.published != worker.issued:
             worker.link.issued = worker.published = worker.issued
-            ring(worker.link.bell)
+            ring(worker.bell)
             published = True
     return published
 
@@ -45,6 +47,8 @@ def dispatch(cpu: Aicpu) -> bool:
 def _issue_ready(cpu: Aicpu, node: Node) -> bool:
     if node.submission.sync_start:
         return _issue_together(cpu, node)
+    if node.core_type == MIX:
+        return _reserve_block(cpu, node)
     worker = _least_busy(cpu, node.core_type)
     if not worker or not _has_room(worker, node.core_type):
         return False
@@ -54,9 +58,9 @@ def _issue_ready(cpu: Aicpu, node: Node) -> bool:
 
 @native
 def _issue_followers(cpu: Aicpu) -> None:
-    for core_type in range(2):
+    for core_type in range(MIX + 1):
         waiting = cpu.ready[core_type].first
-        if waiting and waiting.submission.sync_start:
+        if waiting and (core_type == MIX or waiting.submission.sync_start):
             return  # a long chain must not starve a task that needs the cores to drain
     for index in range(cpu.board.workers):
         worker = cpu.workers[index]
@@ -69,10 +73,14 @@ def _least_busy(cpu: Aicpu, core_type: int) -> Worker:
     best, lowest = NULL, 0
     for index in range(cpu.board.workers):
         worker = cpu.workers[index]
-        load = worker.load_ns + worker.held_cores * QUEUE_NS
-        if worker.open_core[core_type] >= 0 and (not best or load < lowest):
-            best, lowest = worker, load
+        if worker.open_core[core_type] >= 0 and (not best or _load(worker) < lowest):
+            best, lowest = worker, _load(worker)
     return best
+
+
+@native
+def _load(worker: Worker) -> int:
+    return worker.load_ns + worker.held_cores * QUEUE_NS
 
 
 @native
@@ -100,9 +108,10 @@ def _issue(cpu: Aicpu, worker: Worker, node: Node) -> None:
         node.next_block += 1
     cost = cpu.cost_ns[submission.callable] or QUEUE_NS
     charge = 0 if cost < CHEAP_NS else min(cost, QUEUE_NS)
-    _write_token(worker, node, block, worker.open_core[node.core_type], worker.link.epoch, charge)
+    core = worker.open_core[node.core_type]
+    _write_token(worker, node, block, core, worker.link.epoch, charge)
     worker.load_ns += charge
-    worker.outstanding[node.core_type] += 1
+    cpu.holds[core].queued += 1
     if node.next_block == submission.blocks and not node.returned:
         leave_queue(node)
     if submission.blocks == 1:
@@ -117,27 +126,37 @@ def _issue(cpu: Aicpu, worker: Worker, node: Node) -> None:
 @native
 def _issue_together(cpu: Aicpu, node: Node) -> bool:
     """Give every block a core of its own, or none. The task stays first in line until it fits."""
-    board, core_type = cpu.board, node.core_type
     blocks = node.submission.blocks
-    for index in range(board.workers):
-        worker = cpu.workers[index]
-        if worker.outstanding[core_type] or _free_slots(worker) < blocks:
+    for index in range(cpu.board.workers):
+        if _free_slots(cpu.workers[index]) < (blocks + 1) * CORES_PER_CLUSTER:
             return False
-    idle = 0
-    for core in range(board.clusters * CORES_PER_CLUSTER):
-        idle += _is_free(cpu, core, core_type)
-    if idle < blocks:
+    if count_idle(cpu, node.core_type) < blocks:
         return False
-    turn = 0
-    while node.next_block < blocks:
-        worker = cpu.workers[turn % board.workers]
-        core = worker.open_core[core_type]
-        if core >= 0:
-            hold_core(cpu, worker, core, node, worker.issued)
-            _write_token(worker, node, node.next_block, core, RESERVED, 0)
-            node.next_block += 1
-        turn += 1
-    leave_queue(node)
+    for _ in range(blocks):
+        _reserve_block(cpu, node)
+    return True
+
+
+@native
+def _reserve_block(cpu: Aicpu, node: Node) -> bool:
+    """Promise idle cores to the task's next block, if there are any."""
+    best, first = NULL, -1
+    for index in range(cpu.board.workers):
+        worker = cpu.workers[index]
+        if _free_slots(worker) >= CORES_PER_CLUSTER and (not best or _load(worker) < _load(best)):
+            core = first_idle(cpu, worker, node.core_type)
+            if core >= 0:
+                best, first = worker, core
+    if not best:
+        return False
+    places = cpu.board.callables[node.submission.callable].places if node.core_type == MIX else 1
+    for place in range(CORES_PER_CLUSTER):
+        if places >> place & 1:
+            hold_core(cpu, best, first + place, node, best.issued)
+            _write_token(best, node, node.next_block, first + place, RESERVED, 0)
+    node.next_block += 1
+    if node.next_block == node.submission.blocks:
+        leave_queue(node)
     return True
 
 
@@ -147,36 +166,6 @@ def _write_token(
 ) -> None:
     token = worker.link.tokens[worker.issued % TOKEN_SLOTS]
     token.submission, token.block, token.core = node.submission, block, core
-    token.epoch, token.charge_ns = epoch, charge
+    token.node, token.epoch, token.charge_ns = address_of(node), epoch, charge
     worker.issued += 1
     node.issued = True
-
-
-@native
-def hold_core(cpu: Aicpu, worker: Worker, core: int, node: Node, token: int) -> None:
-    cpu.holds[core].node, cpu.holds[core].token = node, token
-    worker.held_cores += 1
-    find_open_core(cpu, worker, node.core_type)
-
-
-@native
-def release_core(cpu: Aicpu, worker: Worker, core: int) -> None:
-    core_type = cpu.holds[core].node.core_type
-    cpu.holds[core].node = NULL
-    worker.held_cores -= 1
-    find_open_core(cpu, worker, core_type)
-
-
-@native
-def find_open_core(cpu: Aicpu, worker: Worker, core_type: int) -> None:
-    for cluster in range(worker.index, cpu.board.clusters, cpu.board.workers):
-        for core in range(cluster * CORES_PER_CLUSTER, (cluster + 1) * CORES_PER_CLUSTER):
-            if _is_free(cpu, core, core_type):
-                worker.open_core[core_type] = core
-                return
-    worker.open_core[core_type] = -1
-
-
-@native
-def _is_free(cpu: Aicpu, core: int, core_type: int) -> bool:
-    return (AIV if core % CORES_PER_CLUSTER else AIC) == core_type and not cpu.holds[core].node

@@ -9,7 +9,7 @@ from runtime.aicpu.regions import describe
 from runtime.aicpu.state import MARK_PAGE_TASKS, Aicpu, MarkPage, Node, Region
 from runtime.board import READS, WRITES, Failure, Fault, Submission
 from runtime.native.functions import native
-from runtime.native.pointers import address_of, at, bytes_at, copy_record, on_stack, size_of
+from runtime.native.pointers import NULL, address_of, at, bytes_at, copy_record, on_stack, size_of
 from runtime.native.submissions import shadow_of, tensors_of
 from runtime.native.system import allocate, free, memset
 from runtime.shadow_states import FAILURE_MARKS, FIRST_FAILURE_MARK, WRITTEN
@@ -20,10 +20,10 @@ def note_fault(node: Node, core: int, fault: Fault) -> None:
     """Keep the fault of the task's lowest block, so that the message is the same on every run."""
     if not node.failure:
         node.failure = at(Failure, allocate(size_of(Failure)))
-    elif node.failure.fault.block < fault.block:
+    elif node.failure.fault.block <= fault.block:
         return
     failure, submission = node.failure, node.submission
-    failure.task, failure.callable = submission.id, submission.callable
+    failure.task, failure.callable = node.task, submission.callable
     failure.site_code, failure.site_instruction = submission.site_code, submission.site_instruction
     failure.blocks, failure.core = submission.blocks, core
     copy_record(failure.fault, fault)
@@ -35,6 +35,7 @@ def publish_failure(cpu: Aicpu, node: Node) -> None:
     number = board.failure_count
     copy_record(board.failures[number % board.failure_slots], node.failure)
     free(address_of(node.failure))
+    node.failure = NULL
     board.failure_count = number + 1
     node.mark = FIRST_FAILURE_MARK + number % FAILURE_MARKS
 
@@ -53,12 +54,14 @@ def leave_marks(cpu: Aicpu, node: Node) -> None:
             for run in range(_run_count(region)):
                 memset(shadow + _run_start(region, run), node.mark, region.width)
             buffer.marked = True
-    page = _page_of(cpu, submission.id)
+    page = _page_of(cpu, node.task)
     if not page:
         page = at(MarkPage, allocate(size_of(MarkPage)))
-        page.number = submission.id // MARK_PAGE_TASKS
+        page.number = node.task // MARK_PAGE_TASKS
         page.next, cpu.mark_pages = cpu.mark_pages, page
-    page.marks[submission.id % MARK_PAGE_TASKS] = node.mark
+    page.marks[node.task % MARK_PAGE_TASKS] = node.mark
+    if node.graph:
+        node.graph.replay.mark = node.mark
 
 
 @native

@@ -1,14 +1,14 @@
 """Nodes, the edges between them, and the queues that they wait in."""
 
-from runtime.aicpu.state import Aicpu, Edge, Node, Queue, take
+from runtime.aicpu.state import Aicpu, Edge, Node, Queue, Sequence, take
 from runtime.native.functions import native
 from runtime.native.pointers import NULL, address_of, at, size_of
 from runtime.native.system import memset
 
 
 @native
-def task_node(cpu: Aicpu, task: int) -> Node:
-    return cpu.nodes[task & cpu.node_mask]
+def task_node(tasks: Sequence, task: int) -> Node:
+    return tasks.nodes[task & tasks.node_mask]
 
 
 @native
@@ -21,6 +21,9 @@ def reset(node: Node) -> None:
 def new_join(cpu: Aicpu) -> Node:
     join = at(Node, take(cpu.joins, size_of(Node)))
     reset(join)
+    graph = cpu.inferring
+    if graph:
+        join.graph, join.next_join, graph.joins = graph, graph.joins, join
     return join
 
 

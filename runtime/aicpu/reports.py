@@ -6,15 +6,16 @@ them: they go back to waiting, as if never issued.
 """
 
 from runtime.aicpu.completion import finish
-from runtime.aicpu.dispatch import hold_core, release_core
+from runtime.aicpu.cores import hold_core, release_core
 from runtime.aicpu.failures import note_fault
-from runtime.aicpu.graph import leave_queue, push_front, task_node
+from runtime.aicpu.graph import leave_queue, push_front
 from runtime.aicpu.state import Aicpu, Node, ReturnedBlock, Worker, take
 from runtime.board import (
     CHECK_FAILED,
     CORES_PER_CLUSTER,
     CRASHED,
     FINISHED,
+    NOT_WAITING,
     REPORT_SLOTS,
     SUSPENDED,
     TOKEN_SLOTS,
@@ -23,7 +24,7 @@ from runtime.board import (
 from runtime.native.functions import native
 from runtime.native.pointers import at, field_address, size_of
 from runtime.native.system import atomic_min
-from runtime.native.waiting import ring
+from runtime.native.waiting import ring, wake_workers
 
 
 @native
@@ -41,18 +42,18 @@ def hear_from(cpu: Aicpu, worker: Worker) -> bool:
     if deaths != link.recoveries:
         _recover(cpu, worker)
         link.recoveries = deaths
-        ring(link.bell)
+        ring(worker.bell)
         return True
     return news
 
 
 @native
 def _read_report(cpu: Aicpu, worker: Worker, report: Report) -> None:
-    node = task_node(cpu, report.task)
+    node = at(Node, report.node)
     if report.token >= 0:
         worker.heard = report.token + 1
         worker.load_ns -= report.charge_ns
-        worker.outstanding[node.core_type] -= 1
+        cpu.holds[report.core].queued -= 1
     else:
         release_core(cpu, worker, report.core)
     if report.measured_ns:
@@ -82,10 +83,9 @@ def _end_block(cpu: Aicpu, node: Node, core: int, failed: bool) -> None:
         fault = cpu.board.cores[core].fault
         note_fault(node, core, fault)
         atomic_min(field_address(node.submission, "failed_block"), fault.block)
-        for index in range(cpu.board.workers):  # other blocks may be asleep, waiting for this one
-            ring(cpu.workers[index].link.bell)
-    node.unfinished_blocks -= 1
-    if node.unfinished_blocks == 0:
+        wake_workers(cpu.board, cpu.board.rank)  # other blocks may be waiting for this one
+    node.unfinished_runs -= 1
+    if node.unfinished_runs == 0:
         finish(cpu, node)
 
 
@@ -97,9 +97,9 @@ def _recall(cpu: Aicpu, worker: Worker) -> None:
         token = link.tokens[number % TOKEN_SLOTS]
         if token.epoch != link.epoch:
             continue
-        node = task_node(cpu, token.submission.id)
+        node = at(Node, token.node)
         worker.load_ns -= token.charge_ns
-        worker.outstanding[node.core_type] -= 1
+        cpu.holds[token.core].queued -= 1
         returned = at(ReturnedBlock, take(cpu.returned_blocks, size_of(ReturnedBlock)))
         returned.block, returned.next, node.returned = token.block, node.returned, returned
         _stop_leading(node)
@@ -128,17 +128,17 @@ def _recover(cpu: Aicpu, worker: Worker) -> None:
     link = worker.link
     last = link.tokens[(worker.taken - 1) % TOKEN_SLOTS]
     if worker.taken > worker.heard and last.epoch == link.epoch:
-        node = task_node(cpu, last.submission.id)
+        node = at(Node, last.node)
         worker.heard = worker.taken
         worker.load_ns -= last.charge_ns
-        worker.outstanding[node.core_type] -= 1
+        cpu.holds[last.core].queued -= 1
         _stop_leading(node)
         hold_core(cpu, worker, last.core, node, worker.taken - 1)
     _recall(cpu, worker)
     for cluster in range(worker.index, cpu.board.clusters, cpu.board.workers):
         for core in range(cluster * CORES_PER_CLUSTER, (cluster + 1) * CORES_PER_CLUSTER):
             node, status = cpu.holds[core].node, cpu.board.cores[core]
-            status.submission = 0
+            status.submission, status.waiting = 0, NOT_WAITING
             # A promised core whose token was not yet taken is left to the next worker.
             if node and cpu.holds[core].token < worker.taken:
                 status.fault.cause, status.fault.values[0] = CRASHED, link.exit_signal

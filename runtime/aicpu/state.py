@@ -2,8 +2,8 @@
 
 from typing import Annotated
 
-from runtime.board import CORES_PER_CLUSTER, Board, Failure, Link, Submission
-from runtime.limits import MAX_BUFFERS, MAX_CALLABLES, MAX_CLUSTERS, MAX_RANK, MAX_WORKERS
+from runtime.board import CORES_PER_CLUSTER, Board, Doorbell, Failure, Link, Submission
+from runtime.limits import MAX_CALLABLES, MAX_CLUSTERS, MAX_RANK, MAX_WORKERS
 from runtime.native.functions import native
 from runtime.native.pointers import words_at
 from runtime.native.system import allocate
@@ -46,14 +46,18 @@ class Node(Record):
     last_edge: "Edge"
     entries: "Entry"  # in the tensormap
     grid: "Grid"  # of a join that stands for a whole grid
+    next_join: "Node"  # of its graph
     returned: "ReturnedBlock"
     failure: Failure
+    graph: "Graph"  # if it is part of a recording; then it and its edges serve every replay
+    task: I64  # the id that the host knows it by
+    producer_count: I32  # in its graph
     pending: I32  # unfinished producers
     behind: I32  # how many of those are queued on the worker `home`
     home: I32
     leads_on: I32  # the worker where its consumers may queue behind it, or -1
     next_block: I32
-    unfinished_blocks: I32
+    unfinished_runs: I32  # one for each core of each block
     core_type: U8
     issued: U8  # a core has been given a block of it
     done: U8
@@ -104,7 +108,9 @@ class Entry(Record):
     next_in_bucket: "Entry"
     previous_in_bucket: "Entry"
     bucket: "Bucket"
-    joined: I64  # the grid's join waits for it
+    buffer: I32
+    kind: U8
+    joined: U8  # the grid's join waits for it
     region: Annotated[Region, Inline()]
 
 
@@ -115,13 +121,13 @@ class Bucket(Record):
 
 @record
 class Grid(Record):
-    """A buffer's readers, or its writers, of one pitch and of about one height and width."""
+    """A buffer's claims of one kind, of one pitch and of about one height and width."""
 
     next: "Grid"
     pitch: I64
     height_shift: I32
     width_shift: I32
-    writes: I64
+    kind: I64
     count: I64
     newest: Entry
     join: Node
@@ -141,6 +147,28 @@ class Grids(Record):
 
 
 @record
+class Sequence(Record):
+    """Tasks in submission order: the device's own, or a recording's."""
+
+    nodes: Array[Node]
+    node_mask: I64
+    retired: I64
+    grids: Array[Grids]  # the tensormap, for each buffer
+    manual_scope: I64  # of the last task
+    manual_start: I64  # that scope's first task
+
+
+@record
+class Graph(Record):
+    tasks: Annotated[Sequence, Inline()]
+    task_count: I64
+    joins: Node
+    binding: I64  # the serial number of the one that its arguments now follow
+    replay: Node  # the task that is running it
+    unfinished: I64
+
+
+@record
 class MarkPage(Record):
     """The failure marks of consecutive task ids, kept for `after` once the tasks have retired."""
 
@@ -153,12 +181,14 @@ class MarkPage(Record):
 class CoreHold(Record):
     node: Node  # the task that keeps this core to itself, if any
     token: I64
+    queued: I64  # ordinary tokens that name it, and have not been reported
 
 
 @record
 class Worker(Record):
     index: I64
     link: Link
+    bell: Doorbell
     issued: I64
     published: I64
     taken: I64  # `link.taken`, read before the reports were: no unread recall needs these slots
@@ -167,9 +197,7 @@ class Worker(Record):
     load_ns: I64
     held_cores: I64
     followers: Annotated[Queue, Inline()]
-    # For each core type: the core that ordinary tokens name (or -1), and how many are on their way.
-    open_core: Annotated[Array[I64], Inline(2)]
-    outstanding: Annotated[Array[I64], Inline(2)]
+    open_core: Annotated[Array[I64], Inline(2)]  # that ordinary AIC and AIV tokens name, or -1
 
 
 @record
@@ -177,15 +205,15 @@ class Aicpu(Record):
     board: Board
     accepted: I64
     accepted_bytes: I64
-    retired: I64
     retired_bytes: I64
-    nodes: Array[Node]
-    node_mask: I64
+    tasks: Annotated[Sequence, Inline()]
+    inferring: Graph  # the recording whose edges are being found, if any
+    recording_grids: Array[Grids]  # its tensormap
     buckets: Array[Bucket]
     bucket_shift: I64
     mark_pages: MarkPage
     edge_count: I64
-    ready: Annotated[Array[Queue], Inline(2)]  # for each core type
+    ready: Annotated[Array[Queue], Inline(3)]  # for each core type
     settled: Annotated[Queue, Inline()]  # nodes that are over, and whose consumers are not yet told
     joins: Annotated[Pool, Inline()]
     edges: Annotated[Pool, Inline()]
@@ -195,4 +223,3 @@ class Aicpu(Record):
     workers: Annotated[Array[Worker], Inline(MAX_WORKERS)]
     holds: Annotated[Array[CoreHold], Inline(MAX_CLUSTERS * CORES_PER_CLUSTER)]
     cost_ns: Annotated[Array[I64], Inline(MAX_CALLABLES)]  # of a block; 0 until one has been timed
-    grids: Annotated[Array[Grids], Inline(MAX_BUFFERS)]

@@ -1,6 +1,6 @@
 """Which unfinished tasks read and write which regions, and so what a new task must wait for.
 
-A buffer's entries are sorted into grids: readers apart from writers, and by pitch and by the
+A buffer's entries are sorted into grids: by kind of claim, by pitch and by the
 logarithms of height and width. A grid's cells are as large as its entries, and an entry is hashed
 by the cell of its top left corner, so a search visits a few cells however many views are live.
 
@@ -11,12 +11,12 @@ column is read after every row was written, a search depends on a join of the wh
 
 from runtime.aicpu.graph import add_edge, new_join
 from runtime.aicpu.regions import covers, describe_claim, identical, overlap, span_within
-from runtime.aicpu.state import Aicpu, Bucket, Entry, Grid, Grids, Node, give_back, take
-from runtime.board import WRITES
+from runtime.aicpu.state import Aicpu, Bucket, Entry, Grid, Grids, Node, Sequence, give_back, take
+from runtime.board import SIGNALS, WRITES, TensorArgument
 from runtime.native.functions import native
 from runtime.native.pointers import NULL, address_of, at, copy_record, size_of
-from runtime.native.submissions import tensors_of
 from runtime.native.system import ceil_log2
+from runtime.records import Array
 
 _FLAT = 1 << 40  # the pitch of a run that crosses the rows of its buffer
 _GROUP_SIZE = 8  # readers of one region that make a join
@@ -24,30 +24,58 @@ _GROUP_SIZE = 8  # readers of one region that make a join
 _FREE_WORK = 256
 _WORK_PER_ENTRY = 64
 _WORK_PER_EDGE = 8
+# Claims of two kinds conflict, and so do two writes. Notifications commute, as reads do.
+_READ, _WRITE, _SIGNAL = range(3)
 
 
 @native
-def infer_order(cpu: Aicpu, node: Node) -> None:
-    """Make the task wait for every conflicting claim, then enter its own."""
-    submission = node.submission
-    tensors = tensors_of(submission)
-    # All searches come before any insertion, so that a task never finds itself.
-    claims = NULL
-    for index in range(submission.tensor_count):
+def describe_claims(cpu: Aicpu, node: Node, tensors: Array[TensorArgument], count: int) -> None:
+    """Give the node an entry, not yet in the map, for each tensor that is not empty."""
+    for index in range(count):
         tensor = tensors[index]
         entry = at(Entry, take(cpu.entries, size_of(Entry)))
-        entry.next_of_node, entry.node, entry.grid = claims, node, NULL
-        claims = entry
-        if describe_claim(entry.region, tensor, cpu.board.buffers[tensor.buffer]):
-            _search(cpu, cpu.grids[tensor.buffer], entry, tensor.access & WRITES != 0)
+        if not describe_claim(entry.region, tensor, cpu.board.buffers[tensor.buffer]):
+            give_back(cpu.entries, address_of(entry))
+            continue
+        entry.node, entry.grid, entry.buffer = node, NULL, tensor.buffer
+        if tensor.access & SIGNALS:
+            entry.kind = _SIGNAL
         else:
-            entry.region.width = 0
-    node.entries = claims
-    for index in range(submission.tensor_count - 1, -1, -1):
-        tensor = tensors[index]
-        if claims.region.width:
-            _insert(cpu, tensor.buffer, claims, tensor.access & WRITES != 0)
-        claims = claims.next_of_node
+            entry.kind = _WRITE if tensor.access & WRITES else _READ
+        entry.next_of_node, node.entries = node.entries, entry
+
+
+@native
+def wait_for_conflicts(cpu: Aicpu, tasks: Sequence, node: Node, replaces: bool) -> None:
+    """Add an edge from each conflicting entry. If it `replaces`, drop those that it covers."""
+    claim = node.entries
+    while claim:
+        _search(cpu, tasks.grids[claim.buffer], claim, replaces and claim.kind == _WRITE)
+        claim = claim.next_of_node
+
+
+@native
+def enter_claims(cpu: Aicpu, tasks: Sequence, node: Node) -> None:
+    claim = node.entries
+    while claim:
+        _insert(cpu, tasks.grids[claim.buffer], claim)
+        claim = claim.next_of_node
+
+
+@native
+def conflicts_with(node: Node, claim: Entry) -> bool:
+    entry = node.entries
+    while entry:
+        rivals = entry.buffer == claim.buffer and _conflict(entry.kind, claim.kind)
+        if rivals and overlap(entry.region, claim.region):
+            return True
+        entry = entry.next_of_node
+    return False
+
+
+@native
+def _conflict(kind: int, other: int) -> bool:
+    return kind != other or kind == _WRITE
 
 
 @native
@@ -60,18 +88,19 @@ def forget(cpu: Aicpu, node: Node) -> None:
             _unlink(entry)
         give_back(cpu.entries, address_of(entry))
         entry = following
+    node.entries = NULL
     if node.grid and node.grid.join == node:
         node.grid.join = NULL
 
 
 @native
-def _search(cpu: Aicpu, grids: Grids, claim: Entry, writes: bool) -> None:
+def _search(cpu: Aicpu, grids: Grids, claim: Entry, replaces: bool) -> None:
     previous = NULL
     grid = grids.first
     while grid:
         following = grid.next
         if grid.count:
-            if (writes or grid.writes) and not _search_grid(cpu, grid, claim, writes):
+            if _conflict(grid.kind, claim.kind) and not _search_grid(cpu, grid, claim, replaces):
                 add_edge(cpu, _join_of(cpu, grid), claim.node, False)
             previous = grid
         else:
@@ -84,7 +113,7 @@ def _search(cpu: Aicpu, grids: Grids, claim: Entry, writes: bool) -> None:
 
 
 @native
-def _search_grid(cpu: Aicpu, grid: Grid, claim: Entry, writes: bool) -> bool:
+def _search_grid(cpu: Aicpu, grid: Grid, claim: Entry, replaces: bool) -> bool:
     """Add an edge from each overlapping entry. False if the work ran out first."""
     region, pitch = claim.region, grid.pitch
     credit = min(grid.credit, grid.count * _WORK_PER_ENTRY)
@@ -107,7 +136,7 @@ def _search_grid(cpu: Aicpu, grid: Grid, claim: Entry, writes: bool) -> bool:
             entry = grid.newest
             while entry and work > 0:
                 following = entry.next_in_grid
-                work -= _visit(cpu, entry, claim, writes)
+                work -= _visit(cpu, entry, claim, replaces)
                 entry = following
             break
         for row in rows:
@@ -117,7 +146,7 @@ def _search_grid(cpu: Aicpu, grid: Grid, claim: Entry, writes: bool) -> bool:
                 while entry and work > 0:
                     following = entry.next_in_bucket
                     if entry.grid == grid:
-                        work -= _visit(cpu, entry, claim, writes)
+                        work -= _visit(cpu, entry, claim, replaces)
                     entry = following
                 if work <= 0:
                     break
@@ -128,13 +157,13 @@ def _search_grid(cpu: Aicpu, grid: Grid, claim: Entry, writes: bool) -> bool:
 
 
 @native
-def _visit(cpu: Aicpu, entry: Entry, claim: Entry, writes: bool) -> int:
+def _visit(cpu: Aicpu, entry: Entry, claim: Entry, replaces: bool) -> int:
     """Order the claim after the entry if they overlap. Returns the work done."""
     if not overlap(entry.region, claim.region):
         return 1
     add_edge(cpu, entry.node, claim.node, False)
     # Whoever would meet a covered entry meets this writer, which waits for it.
-    if writes and covers(claim.region, entry.region):
+    if replaces and covers(claim.region, entry.region):
         _unlink(entry)
         return 0
     return _WORK_PER_EDGE
@@ -157,19 +186,19 @@ def _join_of(cpu: Aicpu, grid: Grid) -> Node:
 
 
 @native
-def _insert(cpu: Aicpu, buffer: int, entry: Entry, writes: bool) -> None:
+def _insert(cpu: Aicpu, grids: Grids, entry: Entry) -> None:
     region = entry.region
     if region.rank:
         pitch, height = region.strides[region.rank - 1], region.sizes[region.rank - 1]
     else:
         # A piece of one row takes the buffer's pitch, so that a column does not meet every piece.
-        pitch, height = cpu.board.buffers[buffer].pitch, 1
+        pitch, height = cpu.board.buffers[entry.buffer].pitch, 1
     width = region.end - region.start - (height - 1) * pitch
     row = region.start // pitch
     column = region.start - row * pitch
     if width > pitch or (region.rank == 0 and column + width > pitch):
         pitch, row, column, height, width = _FLAT, 0, region.start, 1, region.end - region.start
-    grid = _grid_for(cpu, cpu.grids[buffer], pitch, ceil_log2(height), ceil_log2(width), writes)
+    grid = _grid_for(cpu, grids, pitch, ceil_log2(height), ceil_log2(width), entry.kind)
     if grid.count == 0:
         grid.join, grid.credit, grid.max_height, grid.max_width = NULL, 0, 0, 0
         grid.first_row = grid.last_row = row
@@ -180,7 +209,7 @@ def _insert(cpu: Aicpu, buffer: int, entry: Entry, writes: bool) -> None:
     grid.max_height, grid.max_width = max(grid.max_height, height), max(grid.max_width, width)
     bucket = _bucket(cpu, grid, row >> grid.height_shift, column >> grid.width_shift)
     _link(entry, grid, bucket)
-    if not writes:
+    if entry.kind != _WRITE:
         _collapse_readers(cpu, entry)
 
 
@@ -215,17 +244,17 @@ def _collapse_readers(cpu: Aicpu, newest: Entry) -> None:
 
 @native
 def _grid_for(
-    cpu: Aicpu, grids: Grids, pitch: int, height_shift: int, width_shift: int, writes: bool
+    cpu: Aicpu, grids: Grids, pitch: int, height_shift: int, width_shift: int, kind: int
 ) -> Grid:
     grid = grids.first
     while grid:
         same_size = grid.height_shift == height_shift and grid.width_shift == width_shift
-        if same_size and grid.pitch == pitch and grid.writes == writes:
+        if same_size and grid.pitch == pitch and grid.kind == kind:
             return grid
         grid = grid.next
     grid = at(Grid, take(cpu.spare_grids, size_of(Grid)))
     grid.pitch, grid.height_shift, grid.width_shift = pitch, height_shift, width_shift
-    grid.writes, grid.count, grid.newest = writes, 0, NULL
+    grid.kind, grid.count, grid.newest = kind, 0, NULL
     grid.next, grids.first = grids.first, grid
     return grid
 

@@ -2,13 +2,8 @@
 
 from runtime.board import Board, Buffer, Submission, TensorArgument
 from runtime.native.functions import native
-from runtime.native.pointers import address_of, array_at, at, size_of, words_at
+from runtime.native.pointers import address_of, array_at, size_of, words_at
 from runtime.records import I64, Array
-
-
-@native
-def submission_at(board: Board, position: int) -> Submission:
-    return at(Submission, address_of(board.ring) + (position & (board.ring_bytes - 1)))
 
 
 @native

@@ -117,6 +117,15 @@ def compare_and_swap(context: Any, address: Any, old: Any, new: Any) -> Any:
 
 
 @intrinsic
+def load_acquire_int32(context: Any, address: Any) -> Any:
+    def lower(context: Any, builder: Any, call: Any, args: Any) -> Any:
+        pointer = builder.inttoptr(args[0], ir.IntType(32).as_pointer())
+        return builder.sext(builder.load_atomic(pointer, "acquire", 4), WORD)
+
+    return types.int64(types.int64), lower
+
+
+@intrinsic
 def full_fence(context: Any) -> Any:
     """Orders earlier stores before later loads, which release and acquire do not."""
 

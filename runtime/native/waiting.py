@@ -7,9 +7,9 @@ either the waiter's last look sees the work or the publisher sees the armed bell
 
 import platform
 
-from runtime.board import Doorbell
+from runtime.board import Board, Doorbell
 from runtime.native.functions import native
-from runtime.native.pointers import address_of, on_stack
+from runtime.native.pointers import address_of, at, on_stack
 from runtime.native.system import (
     Timespec,
     atomic_or,
@@ -51,6 +51,18 @@ def ring(bell: Doorbell) -> None:
 
 
 @native
+def worker_bell(board: Board, rank: int, worker: int) -> Doorbell:
+    leader = at(Board, address_of(board) + board.leader_offset)
+    return leader.worker_bells[rank * board.workers + worker]
+
+
+@native
+def wake_workers(board: Board, rank: int) -> None:
+    for worker in range(board.workers):
+        ring(worker_bell(board, rank, worker))
+
+
+@native
 def found_work(patience: Patience) -> None:
     patience.spin_until = 0
     patience.ticket = 0
@@ -63,6 +75,7 @@ def rest(patience: Patience, bell: Doorbell, spin_ns: int, sleep_ns: int) -> boo
         limit = on_stack(Timespec)
         limit.seconds, limit.nanoseconds = 0, sleep_ns
         timeout = address_of(limit) if sleep_ns != FOREVER else 0
+        bell.slept_on = patience.ticket
         syscall(_SYS_FUTEX, address_of(bell), _FUTEX_WAIT, patience.ticket & 0xFFFFFFFF, timeout)
         patience.ticket = 0
         return True

@@ -1,0 +1,272 @@
+"""A recorded graph, and binding it to tensors for a replay.
+
+The recorded arguments are sorted into *slots*: one for each swapped tensor, and one for the rest
+of each buffer. A replay claims its slots, and the AICPU moves each argument with its slot, so the
+host's work does not grow with the tasks.
+"""
+
+import ctypes
+import functools
+import itertools
+import operator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from orchestrator.call_site import CallSite, caller, source_of
+from orchestrator.launch.arguments import check_tensor
+from orchestrator.launch.launcher import Launcher, Task
+from orchestrator.launch.variants import Command
+from orchestrator.storage import Allocation
+from orchestrator.tensor import Tensor
+from orchestrator.transfer import Transfers
+from runtime.board import (
+    SIGNALS,
+    WRITES,
+    Binding,
+    Move,
+    Recording,
+    TensorArgument,
+)
+from runtime.errors import UsageError, invalid_args
+
+_serials = itertools.count(1)
+
+
+class Argument(NamedTuple):
+    """A recorded tensor argument that is no temporary of the graph."""
+
+    tensor: Tensor
+    offset: int  # of its record, in the recording
+    origin: int
+    access: int
+
+
+class _Layout(NamedTuple):
+    """A view, in elements. Axes of one element have the stride 1."""
+
+    buffer: int
+    origin: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def end(self) -> int:
+        reach = sum(
+            (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
+        )
+        return self.origin + (reach + 1 if all(self.shape) else 0)
+
+
+class _Slot(NamedTuple):
+    layout: _Layout
+    access: int
+    arguments: list[Argument]
+
+
+class _Plan(NamedTuple):
+    """The slots for one choice of tensors to swap."""
+
+    swapped: list[_Slot]
+    fixed: dict[int, _Slot]  # by buffer
+    claims: bytes  # of the fixed slots, and of the recording itself
+    moves: Tensor
+    scoped: list[Tensor]  # fixed tensors that a scope could end
+
+
+class Graph:
+    """What `with dev.record() as graph:` recorded."""
+
+    def __init__(self, transfers: Transfers, launcher: Launcher, discarded: deque[Tensor]) -> None:
+        self._transfers, self._launcher, self._discarded = transfers, launcher, discarded
+        self._records: Tensor | None = None
+        self._plans: dict[tuple[tuple[int, _Layout], ...], _Plan] = {}
+        self._unswapped: Tensor | None = None
+
+    def _complete(
+        self, records: Tensor, arguments: list[Argument], heap: object, tasks: int
+    ) -> None:
+        self._records, self._arguments, self._temporaries = records, arguments, heap
+        self._task_count = tasks
+
+    def __del__(self) -> None:
+        # The AICPU is told at the next recording, as a finaliser must not submit.
+        if self._records is not None:
+            self._discarded.append(self._records)
+
+    def replay(
+        self, swap: Mapping[Tensor, Tensor] | None = None, *, after: Iterable[Task] | Task = ()
+    ) -> Task:
+        """Run the recorded tasks again, ordered against other work as one task would be.
+
+        `swap` maps recorded tensors to others of the same shape, strides and dtype. Every recorded
+        view that lies inside one of its keys moves with it.
+        """
+        site, connection = caller(), self._transfers.connection
+        connection.check_open()
+        try:
+            if self._records is None:
+                raise invalid_args("the graph's `with dev.record()` block has not finished")
+            if self._launcher.recording or connection.state.manual_scope:
+                raise invalid_args("a graph cannot be replayed in a recording or a manual scope")
+            binding = self._bind({} if swap is None else swap, site)
+            waits_for = self._launcher.checked_after(after)
+        except UsageError as error:
+            replayed = source_of(site).quoted("replayed at")
+            raise UsageError(error.kind, f"{error.message}\n{replayed}") from None
+        is_empty = self._records.size == ctypes.sizeof(Recording)
+        call = (None,) if is_empty else (Command.REPLAY, binding._allocation.block.offset)
+        task: Task = self._launcher.command(*call, after=waits_for)
+        self._launcher.uncounted -= self._task_count
+        return task
+
+    def _bind(self, swap: Any, site: CallSite) -> Tensor:
+        """A `Binding` in GM."""
+        assert self._records is not None
+        if not isinstance(swap, Mapping):
+            raise invalid_args("`swap` must be a dict from recorded tensors to their replacements")
+        for old, new in swap.items():
+            self._check_pair(old, new)
+        plan = self._plan_for(list(swap), site)
+        for tensor in plan.scoped:
+            check_tensor(self._transfers.connection, tensor, "a tensor of the graph")
+        if not swap and self._unswapped is not None:
+            return self._unswapped
+        self._check_aliasing(plan, list(swap.values()))
+        claims = b"".join(
+            _claim(self._layout(new), slot.access)
+            for new, slot in zip(swap.values(), plan.swapped, strict=True)
+        )
+        header = Binding(
+            serial=next(_serials),
+            recording=self._records._allocation.block.offset,
+            moves=plan.moves._allocation.block.offset,
+            move_count=plan.moves.size // ctypes.sizeof(Move),
+            slot_count=len(plan.swapped) + len(plan.fixed) + 1,
+        )
+        content = np.frombuffer(bytes(header) + claims + plan.claims, np.uint8)
+        binding = self._transfers.upload(content, site)
+        if not swap:
+            self._unswapped = binding
+        return binding
+
+    def _check_pair(self, old: Any, new: Any) -> None:
+        if type(old) is not Tensor or type(new) is not Tensor:
+            raise invalid_args("`swap` must map tensors to tensors")
+        if old._allocation.transfers is not self._transfers:
+            raise invalid_args("a key of `swap` belongs to another device")
+        check_tensor(self._transfers.connection, new, "a value of `swap`")
+        was, now = self._layout(old), self._layout(new)
+        if (old.shape, was.strides, old.dtype) != (new.shape, now.strides, new.dtype):
+            raise invalid_args(
+                f"`swap` needs the same layout: {old.dtype} {old.shape} with strides {was.strides} "
+                f"was recorded, and this is {new.dtype} {new.shape} with strides {now.strides}"
+            )
+
+    def _plan_for(self, keys: list[Tensor], site: CallSite) -> _Plan:
+        name = tuple((key._key, self._layout(key)) for key in keys)
+        if name not in self._plans:
+            self._plans[name] = self._new_plan(keys, site)
+        return self._plans[name]
+
+    def _new_plan(self, keys: list[Tensor], site: CallSite) -> _Plan:
+        assert self._records is not None
+        unclaimed: defaultdict[Allocation, list[Argument]] = defaultdict(list)
+        for argument in self._arguments:
+            if argument.tensor.size:
+                unclaimed[argument.tensor._allocation].append(argument)
+        swapped = []
+        for key in keys:
+            inside, unclaimed[key._allocation] = self._split(key, unclaimed[key._allocation])
+            swapped.append(_Slot(self._layout(key), _joint_access(inside), inside))
+        fixed = {}
+        for allocation, arguments in unclaimed.items():
+            if arguments:
+                first = min(argument.origin for argument in arguments)
+                end = max(self._layout(argument.tensor).end for argument in arguments)
+                layout = _Layout(allocation.block.buffer, first, (end - first,), (1,))
+                fixed[layout.buffer] = _Slot(layout, _joint_access(arguments), arguments)
+        moves = [
+            (argument.offset, number, argument.origin - slot.layout.origin)
+            for number, slot in enumerate([*swapped, *fixed.values()])
+            for argument in slot.arguments
+        ]
+        table = np.array(moves, np.dtype(Move)).view(np.uint8)
+        claims = [_claim(slot.layout, slot.access) for slot in fixed.values()]
+        claims.append(_claim(self._layout(self._records), WRITES))
+        firsts = (slot.arguments[0].tensor for slot in fixed.values())
+        scoped = [tensor for tensor in firsts if tensor._allocation.scope]
+        return _Plan(swapped, fixed, b"".join(claims), self._transfers.upload(table, site), scoped)
+
+    def _split(
+        self, key: Tensor, arguments: list[Argument]
+    ) -> tuple[list[Argument], list[Argument]]:
+        """The arguments that lie inside the key, and those that lie outside it."""
+        outer = self._layout(key)
+        inside: list[Argument] = []
+        outside: list[Argument] = []
+        covered = None
+        if outer.end - outer.origin != key.size:  # it has gaps
+            covered = np.zeros(outer.end - outer.origin, bool)
+            np.ndarray(outer.shape, bool, covered, 0, outer.strides)[...] = True
+        for argument in arguments:
+            if not np.shares_memory(argument.tensor._view, key._view):
+                outside.append(argument)
+                continue
+            inner = self._layout(argument.tensor)
+            within = outer.origin <= inner.origin and inner.end <= outer.end
+            if within and covered is not None:
+                start = inner.origin - outer.origin
+                within = bool(np.ndarray(inner.shape, bool, covered, start, inner.strides).all())
+            if not within:
+                raise invalid_args(
+                    f"a recorded argument of shape {argument.tensor.shape} lies only partly inside "
+                    f"a key of `swap` of shape {key.shape}. Swap a tensor that holds all of it."
+                )
+            inside.append(argument)
+        if not inside:
+            raise invalid_args(
+                f"no recorded argument lies inside the key of `swap` of shape {key.shape}, other "
+                "than the graph's own temporaries and what an earlier key took"
+            )
+        return inside, outside
+
+    def _check_aliasing(self, plan: _Plan, values: list[Tensor]) -> None:
+        """The recorded order is right only if what was apart, and is written, stays apart."""
+        placed = list(zip(values, plan.swapped, strict=True))
+        for number, (value, slot) in enumerate(placed):
+            others = [
+                (other, other_slot.access)
+                for other, other_slot in placed[:number]
+                if other._allocation is value._allocation
+            ]
+            layout = self._layout(value)
+            rest = plan.fixed.get(layout.buffer)
+            if rest and rest.layout.origin < layout.end and layout.origin < rest.layout.end:
+                others += ((argument.tensor, argument.access) for argument in rest.arguments)
+            for other, access in others:
+                if (access | slot.access) & WRITES and np.shares_memory(value._view, other._view):
+                    raise invalid_args(
+                        f"after `swap`, a tensor of shape {value.shape} would overlap another that "
+                        "was apart from it when recorded, and the graph writes one of them. Use "
+                        "another tensor, or record this case as a graph of its own."
+                    )
+
+    def _layout(self, tensor: Tensor) -> _Layout:
+        view, block = tensor._view, tensor._allocation.block
+        start = view.ctypes.data - self._transfers.connection.memory.address - block.offset
+        pairs = zip(view.shape, view.strides, strict=True)
+        strides = tuple(stride // view.itemsize if size > 1 else 1 for size, stride in pairs)
+        return _Layout(block.buffer, start // view.itemsize, view.shape or (1,), strides or (1,))
+
+
+def _joint_access(arguments: list[Argument]) -> int:
+    accesses = {argument.access for argument in arguments}
+    joint = functools.reduce(operator.or_, accesses)
+    return joint if all(access & SIGNALS for access in accesses) else joint & ~SIGNALS
+
+
+def _claim(layout: _Layout, access: int) -> bytes:
+    return bytes(TensorArgument(access=access, rank=len(layout.shape), **layout._asdict()))

@@ -1,0 +1,94 @@
+"""`dev.record()`: submissions are written down instead of run."""
+
+import ctypes
+from collections import deque
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+
+from orchestrator.call_site import CallSite
+from orchestrator.connection import new_serial
+from orchestrator.graph import Argument, Graph
+from orchestrator.launch.launcher import Launcher, Task, enqueue_function
+from orchestrator.launch.layouts import LaunchState
+from orchestrator.launch.variants import Command
+from orchestrator.storage import Scope, Storage
+from orchestrator.tensor import Tensor
+from orchestrator.transfer import Transfers
+from runtime.board import MAX_SUBMISSION_BYTES, NEVER, Recording, Submission, TensorArgument
+from runtime.errors import invalid_args
+from runtime.heap import RecordedHeap
+
+_HEADER_BYTES = ctypes.sizeof(Recording)
+
+
+class Recorder:
+    """The `with` block that fills a `Graph`. It is a scope too."""
+
+    def __init__(
+        self,
+        transfers: Transfers,
+        storage: Storage,
+        launcher: Launcher,
+        discarded: "deque[Tensor]",
+        site: CallSite,
+    ) -> None:
+        self._connection = connection = transfers.connection
+        self._transfers, self._storage, self._launcher = transfers, storage, launcher
+        self._discarded, self._site = discarded, site
+        self._scope = Scope(storage, site)
+        self._heap = RecordedHeap(least_spares=connection.settings.workers)
+        self._graph = Graph(transfers, launcher, discarded)
+        self._records = np.zeros(4 * MAX_SUBMISSION_BYTES, np.uint8)
+        self._arguments: list[Argument] = []
+        self._task_count = 0
+        self.state = state = LaunchState.from_buffer_copy(connection.state)
+        state.serial, state.recording, state.ring_mask = new_serial(), True, -1
+        state.submitted, state.submitted_bytes = 0, _HEADER_BYTES
+        state.task_limit = state.byte_limit = NEVER
+        self._enqueue = enqueue_function(state)
+
+    def __enter__(self) -> Graph:
+        if self._launcher.recording or self._connection.state.manual_scope:
+            raise invalid_args("`dev.record()` cannot be inside a recording or a manual scope")
+        self._storage.enter(self._scope)
+        while self._discarded:
+            self._launcher.command(Command.DISCARD, self._discarded.popleft())
+        self._launcher.recording, self._storage.recorded = self, self._heap
+        self._connection.state.task_limit = 0  # so that `enqueue` passes every submit on to Python
+        return self._graph
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._storage.leave(self._scope)
+        self._launcher.recording = self._storage.recorded = None
+        if error is None:
+            Recording.from_buffer(self._records.data).task_count = self.state.submitted
+            records = self._transfers.upload(
+                self._records[: self.state.submitted_bytes], self._site
+            )
+            self._graph._complete(records, self._arguments, self._heap, self._task_count)
+
+    def write(self, call: tuple[Any, ...]) -> Task | None:
+        state, start = self.state, self.state.submitted_bytes
+        if start + MAX_SUBMISSION_BYTES > len(self._records):
+            self._records = np.concatenate([self._records, np.zeros_like(self._records)])
+        state.ring, state.manual_scope = (
+            self._records.ctypes.data,
+            self._connection.state.manual_scope,
+        )
+        task: Task | None = self._enqueue(*call)
+        if task is False:
+            raise self._connection.lost_error()
+        if task:
+            kernel, args, *_, when = call
+            self._task_count += not isinstance(kernel, Command)
+            offset = start + ctypes.sizeof(Submission)
+            for tensor in (value for value in (*args, when) if type(value) is Tensor):
+                written = TensorArgument.from_buffer_copy(self._records.data, offset)
+                if not self._heap.owns(written.buffer):
+                    self._arguments.append(Argument(tensor, offset, written.origin, written.access))
+                offset += ctypes.sizeof(TensorArgument)
+        return task

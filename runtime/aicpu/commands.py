@@ -1,0 +1,66 @@
+"""Nodes that need no core: joins, cancelled or skipped tasks, and commands to the AICPU itself.
+
+HOST_ACCESS lets the host read or write a view. REPLAY runs a recording, RENEW prepares one of its
+temporaries, and DISCARD drops what was inferred for it.
+"""
+
+from runtime.aicpu.completion import finish
+from runtime.aicpu.graph import leave_queue
+from runtime.aicpu.replay import discard_graph, start_replay
+from runtime.aicpu.state import Aicpu
+from runtime.board import (
+    DISCARD,
+    HOST_ACCESS,
+    NO_KERNEL,
+    RENEW,
+    RENEW_FILLED,
+    RENEW_UNWRITTEN,
+    REPLAY,
+    Board,
+    Recording,
+    Submission,
+)
+from runtime.native.functions import native
+from runtime.native.pointers import address_of, at, words_at
+from runtime.native.submissions import scalars_of, shadow_of, tensors_of
+from runtime.native.system import memset
+from runtime.native.waiting import ring
+from runtime.shadow_states import UNWRITTEN
+
+
+@native
+def run_settled(cpu: Aicpu) -> None:
+    """Finishing one node may settle others, so they pass through a queue instead of recursing."""
+    board = cpu.board
+    while cpu.settled.first:
+        node = cpu.settled.first
+        leave_queue(node)
+        submission = node.submission
+        command = submission.callable if submission else NO_KERNEL
+        if command == REPLAY and not node.issued:
+            node.issued = True
+            start_replay(cpu, node)  # its last node settles this one again
+            continue
+        if command == HOST_ACCESS:
+            board.granted_access = submission.id
+            ring(board.host_bell)
+        elif command == RENEW:
+            _renew(board, submission)
+        elif command == DISCARD:
+            offset = board.buffers[tensors_of(submission)[0].buffer].offset
+            discard_graph(cpu, at(Recording, address_of(board) + offset))
+        finish(cpu, node)
+
+
+@native
+def _renew(board: Board, submission: Submission) -> None:
+    buffer = board.buffers[tensors_of(submission)[0].buffer]
+    contents, pattern = scalars_of(submission)[0], scalars_of(submission)[1]
+    if contents == RENEW_FILLED:
+        words = words_at(address_of(board) + buffer.offset)
+        for index in range(((buffer.elements << buffer.item_shift) + 7) // 8):
+            words[index] = pattern
+    elif contents == RENEW_UNWRITTEN:
+        memset(shadow_of(board, buffer), UNWRITTEN, buffer.elements)
+    buffer.marked, buffer.tracked = False, contents == RENEW_UNWRITTEN
+    buffer.unwritten = buffer.elements
