@@ -57,13 +57,17 @@ class ExpressionReader:
         self.surroundings = surroundings
         self.definition = definition
         self.names: dict[str, Any] = {}
+        self.allowed: dict[int, frozenset[str]] = {}  # the hazards, by line
+        self._allowed_by_caller = b.place.allowed
 
     def call_helper(self, helper: Func, arguments: dict[str, Any]) -> Any:
         raise NotImplementedError
 
     def read(self, node: ast.stmt | ast.expr) -> Any:
         outer = self.b.place
-        self.b.place = ir.Place(SourceLine(self.definition.source.file, node.lineno), outer.calls)
+        source = SourceLine(self.definition.source.file, node.lineno)
+        allowed = self._allowed_by_caller.union(self.allowed.get(node.lineno, ()))
+        self.b.place = ir.Place(source, outer.calls, allowed)
         try:
             self.b.count_step()
             return getattr(self, f"_{type(node).__name__}", self._refuse)(node)

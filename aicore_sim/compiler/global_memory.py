@@ -37,7 +37,7 @@ class Elements:
         self._shadow = lowering.descriptor(tensor, "shadow")
 
     def check_written(self) -> None:
-        if self._lowering.settings.checks != "all":
+        if self._lowering.settings.checks != "all" or self._op.place.allows("uninitialized"):
             return
         code, view = self._code, self._view
         with code.when(self._shadow.differs(0)):

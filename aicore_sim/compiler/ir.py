@@ -28,6 +28,10 @@ FRACTAL_ROWS = 16
 class Place(NamedTuple):
     source: SourceLine
     calls: tuple[SourceLine, ...] = ()  # innermost first
+    allowed: frozenset[str] = frozenset()  # by a comment here, or on one of those calls
+
+    def allows(self, hazard: str) -> bool:
+        return hazard in self.allowed
 
     def quoted(self) -> str:
         callers = (call.quoted("called from") for call in self.calls)

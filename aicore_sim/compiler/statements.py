@@ -8,6 +8,7 @@ from typing import Any
 
 from aicore_sim import abi
 from aicore_sim.compiler import ir, joins
+from aicore_sim.compiler.allowances import allowances
 from aicore_sim.compiler.builder import Builder, describe, escaped, is_constant
 from aicore_sim.compiler.element_types import BOOL, I64
 from aicore_sim.compiler.expressions import RESULT, ExpressionReader, Unreachable
@@ -37,7 +38,8 @@ class FunctionReader(ExpressionReader):
     def read_body(self, arguments: dict[str, Any]) -> Any:
         """Fill the function's region, and return its result."""
         self.names = arguments
-        body = syntax_tree(self.definition).body
+        tree = syntax_tree(self.definition)
+        body, self.allowed = tree.body, allowances(self.definition, tree)
         if not self._is_kernel:
             self.b.block.append(self._returns.region)
         paths = self.follow(self._returns.region.body, lambda: self._statements(body))
@@ -58,7 +60,7 @@ class FunctionReader(ExpressionReader):
                 "inlined, so only a constant can end a recursion: use a loop."
             )
         # Not restored here: `read` does that for the call as a whole.
-        self.b.place = ir.Place(caller.source, (caller.source, *caller.calls))
+        self.b.place = caller._replace(calls=(caller.source, *caller.calls))
         return FunctionReader(self.b, self.surroundings, helper).read_body(arguments)
 
     def _statements(self, nodes: Sequence[ast.stmt]) -> None:
