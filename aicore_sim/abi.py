@@ -46,6 +46,11 @@ CACHE_INVALIDATE = "core_cache_invalidate"  # (): write back, then forget every 
 WAIT_IN_CLUSTER = "core_wait_in_cluster"  # for a counter in `CoreContext.cluster`
 WAIT_FOR_SIGNAL = "core_wait_for_signal"  # for a counter in GM
 WAKE_RANK = "core_wake_rank"  # (rank): a counter of that chip, or of this one if -1, was raised.
+HANG = "core_hang"  # (site): FAIL, for a mistake on which the chip hangs. Never returns.
+PRINT = "core_print"  # (offset of the format, thread, number of values, their address)
+RUN_WARPS = "core_run_warps"  # (function): call `function(args)` once for each warp of the block.
+SYNC_THREADS = "core_sync_threads"  # (site): this warp waits for the block's others.
+POLL_WARP = "core_poll_warp"  # (site): POLL, which may also let the block's other warps run.
 SERVICES = (
     FAIL,
     POLL,
@@ -56,7 +61,15 @@ SERVICES = (
     WAIT_IN_CLUSTER,
     WAIT_FOR_SIGNAL,
     WAKE_RANK,
+    HANG,
+    PRINT,
+    RUN_WARPS,
+    SYNC_THREADS,
+    POLL_WARP,
 )
+
+# The alignment of code in GM.
+SIMD_ALIGNMENT, SIMT_ALIGNMENT = 4, 16
 
 # The data cache is direct-mapped. Line `address // CACHE_LINE` has the slot
 # `(line ^ line >> CACHE_SLOT_BITS) % CACHE_SLOTS`, so that aligned tensors rarely collide.
@@ -114,6 +127,21 @@ class DataCache(Record):
 
 
 @record
+class SimtContext(Record):
+    """Set up by the SIMT launch path alone. Arrays go by x, y and z."""
+
+    threads: I64  # in the block; 0 if there is no context
+    block_dim: Annotated[Array[I64], Inline(3)]
+    grid_dim: Annotated[Array[I64], Inline(3)]
+    block_idx: Annotated[Array[I64], Inline(3)]
+    thread_idx: Array[I32]  # MAX_THREADS values of x, then as many of y, and of z
+    # Of the warp that is starting.
+    first_thread: I64
+    stack_base: I64  # its threads' stacks, interleaved element by element
+    host_stack_limit: I64  # no recursive call may start below this real stack address
+
+
+@record
 class CoreContext(Record):
     aiv_lane: I32
     dma_workspaces: Annotated[Array[I64], Inline(2)]
@@ -131,3 +159,4 @@ class CoreContext(Record):
     cache: DataCache
     attention: Shared  # loop back-edges and recursive calls test this, and call POLL if set
     fault_values: Annotated[Array[I64], Inline(FAULT_VALUES)]
+    simt: Annotated[SimtContext, Inline()]

@@ -54,6 +54,8 @@ class CompiledKernel:
     """One specialisation of a kernel."""
 
     code: bytes  # an object file that defines `abi.KERNEL_ENTRY`
+    metadata: bytes  # TLVs; see `aicore_sim.metadata`
+    strings: bytes  # the formats of its prints, each ended by a zero byte
     tensors: tuple[TensorUse, ...]  # one for each tensor parameter, in order
     sites: tuple[Site, ...]
     sync_start: bool  # its blocks wait for each other, so all must hold cores at once

@@ -16,7 +16,7 @@ from functools import partial
 
 import llvmlite.binding as llvm
 
-from aicore_sim import abi
+from aicore_sim import abi, metadata
 from runtime import logs
 from runtime.board import Callable
 from runtime.global_memory import GlobalMemory, libc
@@ -90,13 +90,16 @@ class Supervisor:
         os._exit(1)
 
     def _serve_as_worker(self, index: int) -> None:
-        entries = (ctypes.c_int64 * MAX_CALLABLES)()
+        entries = (ctypes.c_int64 * (2 * MAX_CALLABLES))()
         kernels = []
 
         @ctypes.CFUNCTYPE(None, ctypes.c_int64)
         def load(number: int) -> None:
             kernels.append(self._link(self._board.callables[number]))
             entries[number] = kernels[-1].address(abi.KERNEL_ENTRY)
+            if path := self._launch_path(self._board.callables[number]):
+                entries[MAX_CALLABLES + number] = entries[number]
+                entries[number] = self._worker_code.address(path)
 
         libc.signal(signal.SIGPROF, ctypes.c_void_p(self._worker_code.address("on_timer_tick")))
         signal.setitimer(signal.ITIMER_PROF, _TICK_SECONDS, _TICK_SECONDS)
@@ -106,6 +109,14 @@ class Supervisor:
             ctypes.addressof(entries),
             ctypes.cast(load, ctypes.c_void_p).value,
         )
+
+    def _launch_path(self, code: Callable) -> str | None:
+        """What the core calls in place of the kernel, given its bytes and where they lie."""
+        tlvs = metadata.decode(self._memory.read(code.metadata_offset, code.metadata_bytes))
+        is_simt = metadata.bears_simt(tlvs)
+        if code.code_offset % (abi.SIMT_ALIGNMENT if is_simt else abi.SIMD_ALIGNMENT):
+            return "launch_misaligned"
+        return "launch_simt" if is_simt and not self._board.skip_simt_context else None
 
     def _link(self, code: Callable) -> LoadedObject:
         return LoadedObject(self._memory.read(code.code_offset, code.code_bytes))

@@ -10,7 +10,7 @@ import subprocess
 import threading
 import time
 import weakref
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from orchestrator.launch.layouts import TASK_ID_BITS, LaunchState
 from orchestrator.native_code import native_code
@@ -30,6 +30,9 @@ from runtime.machine_code import LoadedObject
 from runtime.processes import start_module
 from runtime.records import CACHE_LINE, fields, round_up
 from runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from orchestrator.printing import Printer
 
 # A wait wakes this often, to notice a late signal, a dead supervisor or a deadlock.
 NAP_SECONDS = 0.05
@@ -58,6 +61,7 @@ class Connection:
         self.on_stall: weakref.WeakMethod[Any] | None = None
         self.lock = threading.RLock()  # for everything but `enqueue`, which the GIL makes atomic
         self.failures: list[Failure] = []  # in the order that the AICPU numbered them
+        self.printer: Printer | None = None  # once a kernel that prints is loaded
         self._closed_because = "the device is closed"
         # Twice the capacity, so that gaps between buffers do not make a device look full.
         arena_bytes = round_up(2 * settings.gm_bytes, 1 << 20) + _CODE_BYTES
@@ -120,6 +124,10 @@ class Connection:
         board.timeout_ns = max(int(timeout_ns), 1) if timeout_ns else 0
         board.shadow_distance = arena_bytes
         board.skip_invalidate = settings.faults.skip_invalidate
+        board.skip_simt_context = settings.faults.skip_simt_context
+        board.hang_like_hardware = settings.faults.hang_like_hardware
+        board.warp_size, board.simt_stack_size = chip.warp_size, settings.simt_stack_size
+        board.print_ring_bytes = settings.printf_buffer_bytes
         for size in ("ub_bytes", "l1_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes"):
             setattr(board, size, getattr(chip, size))
         board.wake_host_at, board.granted_access = NEVER, -1
@@ -127,11 +135,21 @@ class Connection:
         self.place_code(board.worker_code, native_code().worker)
 
     def place_code(self, record: Callable, code: bytes) -> None:
-        offset = self.allocator.take(round_up(len(code), CACHE_LINE))
+        record.code_offset, record.code_bytes = self.place(code), len(code)
+
+    def place(self, content: bytes, size: int = 0) -> int:
+        """Copy something of the runtime's own into GM for good, in at least `size` bytes."""
+        offset = self.allocator.take(round_up(max(len(content), size), CACHE_LINE))
         if offset is None:
-            raise UsageError("out-of-memory", "GM has no room for another kernel's code")
-        self.memory.write(offset, code)
-        record.code_offset, record.code_bytes = offset, len(code)
+            raise UsageError("out-of-memory", "GM has no room to load another kernel")
+        self.memory.write(offset, content)
+        return offset
+
+    def show_prints(self, unfinished_too: bool = False) -> None:
+        """Write out what retired tasks have printed."""
+        if self.printer and self.state.open:
+            with self.lock:
+                self.printer.show(NEVER if unfinished_too else self.retired())
 
     def close(self) -> None:
         self._shut_down()
@@ -178,6 +196,7 @@ class Connection:
             retired = self.retired()
             retired_bytes = self._board_field("retired_bytes")
             self.collect_failures()
+            self.show_prints()
             state.task_limit = retired + board.task_window
             state.byte_limit = retired_bytes + board.ring_bytes - MAX_SUBMISSION_BYTES
             if state.submitted < state.task_limit and state.submitted_bytes <= state.byte_limit:

@@ -151,7 +151,8 @@ class Device:
         self,
         kernel: "Kernel | None",
         *args: Any,
-        blocks: int = 1,
+        blocks: "Shape" = 1,
+        threads: "Shape | None" = None,
         sync_start: bool = False,
         after: "Iterable[Task] | Task" = (),
         when: Tensor | None = None,
@@ -161,10 +162,11 @@ class Device:
         The task waits for earlier tasks whose tensors conflict with its own, and for those in
         `after`. With `sync_start`, all its blocks hold cores at once. It is skipped if the one
         element of `when` is zero by then. A kernel of None only joins dependencies.
+        A SIMT kernel also takes `threads`; that and its `blocks` may each have up to three extents.
         """
         frame = _getframe(1)
-        return self._enqueue(kernel, args, frame, blocks, sync_start, after, when) or (
-            self._launcher.submit(kernel, args, frame, blocks, sync_start, after, when)
+        return self._enqueue(kernel, args, frame, blocks, sync_start, after, when, threads) or (
+            self._launcher.submit(kernel, args, frame, blocks, sync_start, after, when, threads)
         )
 
     def wait(self) -> None:
@@ -196,6 +198,7 @@ class Device:
         self._after_draining()
 
     def _after_draining(self) -> None:
+        self._connection.show_prints()
         self._storage.reclaim()
         self._diagnosis.raise_next()
 
@@ -227,7 +230,10 @@ class Device:
         """End the device's processes now, and free its memory. Unfinished tasks are dropped."""
         for peer in self._peers:
             peer.close()
-        self._connection.close()
+        try:
+            self._connection.show_prints(unfinished_too=True)
+        finally:
+            self._connection.close()
 
     def _wait_with_peers(self) -> None:
         Group(

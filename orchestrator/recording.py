@@ -83,7 +83,7 @@ class Recorder:
         if task is False:
             raise self._connection.lost_error()
         if task:
-            kernel, args, *_, when = call
+            kernel, args, *_, when, _ = call
             self._task_count += not isinstance(kernel, Command)
             offset = start + ctypes.sizeof(Submission)
             for tensor in (value for value in (*args, when) if type(value) is Tensor):

@@ -78,6 +78,7 @@ class Transfers:
 
     def read(self, tensor: Tensor, site: CallSite) -> np.ndarray:
         self._launcher.await_access(tensor, Command.HOST_READ, site)
+        self.connection.show_prints()
         shadow = self._shadow(tensor)
         if shadow is not None and shadow.size:
             highest = int(shadow.max())

@@ -12,6 +12,7 @@ from runtime.limits import (
     MAX_BUFFERS,
     MAX_CALLABLES,
     MAX_CLUSTERS,
+    MAX_PRINT_VALUES,
     MAX_RANK,
     MAX_RANKS,
     MAX_TASK_WINDOW,
@@ -45,6 +46,7 @@ BUFFER_INDEX_BITS = (MAX_BUFFERS - 1).bit_length()
 
 MAX_AFTER = 256  # in one record; the host joins longer lists first
 MAX_SUBMISSION_BYTES = 8192
+MAX_PRINT_BYTES = 64 + 8 * MAX_PRINT_VALUES
 RING_BYTES_PER_TASK = 256
 TOKEN_SLOTS = 1024
 REPORT_SLOTS = 4 * TOKEN_SLOTS  # a token is reported at most twice, and held cores add a few
@@ -88,11 +90,16 @@ class Callable(Record):
     core_type: I64
     places: I64  # of a MIX task: bit n is set if core n of the cluster takes part
     cores_per_block: I64
+    metadata_offset: I64  # of its TLVs; see `aicore_sim.metadata`
+    metadata_bytes: I64
+    strings_offset: I64  # of its `pl.printf` formats
+    misaligned_site: I64  # what to report if the code cannot run from `code_offset`
 
 
 @record
 class Submission(Record):
-    """A task. Its `TensorArgument`s follow, then its scalars, then the ids of its `after`.
+    """A task. Its `TensorArgument`s follow, then its scalars, then a SIMT kernel's
+    `LaunchShape`, then the ids of its `after`.
 
     It stays in the ring until the task retires, so cores read their arguments from here.
     """
@@ -101,14 +108,15 @@ class Submission(Record):
     site_code: I64  # the host's id of the submitting code object
     site_instruction: I32
     callable: I32
-    blocks: I32
     manual_scope: U32  # its number, or 0 outside one
+    blocks: U16
     size: U16
     after_count: U16
     has_predicate: U8  # the last tensor is `when`, and not the kernel's
     tensor_count: U8
     scalar_count: U8
     sync_start: U8
+    has_shape: U8
     run_ns: Shared
     failed_block: Shared  # the lowest, or NO_BLOCK
     arrivals: Shared  # at every `sync_all` so far
@@ -154,11 +162,44 @@ class Move(Record):
 
 
 @record
+class LaunchShape(Record):
+    """Extents along x, y and z."""
+
+    blocks: Annotated[Array[I32], Inline(3)]
+    threads: Annotated[Array[I32], Inline(3)]
+
+
+@record
+class Print(Record):
+    """One call of `pl.printf`. Its values follow, a word each."""
+
+    task: I64
+    step: I64  # its task's place in a replay
+    string: I64  # the offset in GM of the format
+    block: I32
+    member: I32  # the core's place in its cluster, for a MIX task
+    barriers: I32  # the `pl.syncthreads()` calls before it
+    thread: I32
+    value_count: I64
+
+
+@record
+class PrintRing(Record):
+    """One worker's prints. A record that starts near the ring's end runs on past it."""
+
+    offset: I64  # in GM; 0 until a kernel that prints is loaded
+    written: Shared  # bytes, ever
+    dropped: Shared  # prints, ever
+    read: Shared
+
+
+@record
 class Token(Record):
     """Tells a core to run one block of a task."""
 
     submission: Submission
     node: I64  # the AICPU's, handed back in reports
+    task: I64  # the submission's id, or that of the replay that it is part of
     epoch: I64  # void unless it is the worker's own, or RESERVED
     block: I32
     core: I32
@@ -192,6 +233,7 @@ class Link(Record):
     exit_signal: I64
     deaths: Shared  # counted by the supervisor
     recoveries: Shared  # a new worker starts once the AICPU has cleared up after each death
+    prints: Annotated[PrintRing, Inline(), OWN_LINE]
     tokens: Annotated[Array[Token], Inline(TOKEN_SLOTS), OWN_LINE]
     reports: Annotated[Array[Report], Inline(REPORT_SLOTS)]
 
@@ -239,6 +281,11 @@ class Board(Record):
     rank: I64
     leader_offset: I64  # to the board of rank 0, whose GM the other ranks map after their own
     skip_invalidate: I64
+    skip_simt_context: I64
+    hang_like_hardware: I64
+    warp_size: I64
+    simt_stack_size: I64
+    print_ring_bytes: I64
     ub_bytes: I64
     l1_bytes: I64
     l0a_bytes: I64

@@ -40,6 +40,9 @@ CODES = {
     "invalid-args": 5,
     "sync-start": 7,
     "timeout": 100,
+    "simt-stack": 354,
+    "simt-divergence-stack": 356,
+    "simt-launch": 107000,
 }
 
 

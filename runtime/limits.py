@@ -5,6 +5,8 @@ MAX_SCALARS = 16
 MAX_RANK = 5
 MAX_SCOPE_DEPTH = 64
 MAX_BLOCKS = 65_535
+MAX_THREADS = 2_048  # in a block
+MAX_PRINT_VALUES = 32
 MAX_ELEMENTS = (1 << 32) - 1  # a tensor descriptor holds extents and strides in 32 bits
 
 MAX_CLUSTERS = 64

@@ -15,6 +15,8 @@ from runtime.limits import MAX_CLUSTERS, MAX_TASK_WINDOW, MAX_WORKERS
 
 PROFILES = Path(__file__).parent / "profiles"
 HEAP_UNIT = 1024
+STACK_UNIT = 128
+MAX_STACK_BYTES = 1 << 20
 MAX_FILE_BYTES = 1 << 20
 _ALIASES = {"a5sim": "a5", "a2a3sim": "a2a3"}
 
@@ -40,6 +42,12 @@ class Faults:
     """A runtime's own mistakes, put back on purpose."""
 
     skip_invalidate: bool = False
+    code_offset: int = 0
+    dispatcher_tlvs: bool = True
+    dispatcher_vf_type: int = 4
+    dynamic_ub_bytes: int = 216 << 10
+    skip_simt_context: bool = False
+    hang_like_hardware: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +62,10 @@ class Settings:
     heap_bytes: int = 256 << 20
     task_timeout: float = 60.0
     checks: str = "all"
+    simt_stack_size: int = 1152
+    simt_divergence_stack_size: int = 1024
+    printf_strings: str = "gm"
+    printf_buffer_bytes: int = 2 << 20
     faults: Faults = Faults()
 
 
@@ -96,9 +108,22 @@ def _read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
             text = file.read(MAX_FILE_BYTES + 1)
         if len(text) > MAX_FILE_BYTES:
             raise ValueError("a settings file may hold at most 1 MiB")
-        return tomllib.loads(text)
+        # No TOML document starts with a brace.
+        return _from_acl_json(text, path) if text.lstrip()[:1] == "{" else tomllib.loads(text)
     except (OSError, TypeError, ValueError, RecursionError) as error:
         raise UsageError("config", f"cannot read settings from {path}: {error}") from None
+
+
+def _from_acl_json(text: str, path: object) -> dict[str, Any]:
+    """The stack sizes in CANN's configuration file. The rest of it is for CANN alone."""
+    import json
+
+    sections = {name.lower(): section for name, section in json.loads(text).items()}
+    sizes = sections.get("stacksize", {})
+    if not isinstance(sizes, dict):
+        raise ValueError(f"`StackSize` must be an object, not {sizes!r}")
+    ours = {key: size for key, size in sizes.items() if key.lower() != "aicore_stack_size"}
+    return _checked(ours, _STACK_RULES, f" under `StackSize` in {path}")
 
 
 # A rule returns the value as it is to be stored, or raises ValueError with what it wants.
@@ -139,6 +164,10 @@ def _whole(low: int, high: int, unit: int = 1) -> Rule:
     return rule
 
 
+def _stack_size(value: Any) -> int:
+    return -(-_whole(0, MAX_STACK_BYTES)(value) // STACK_UNIT) * STACK_UNIT
+
+
 def _one_of(*choices: str) -> Rule:
     def rule(value: Any) -> str:
         if not isinstance(value, str) or value.lower() not in choices:
@@ -168,7 +197,20 @@ def _faults(value: Any) -> dict[str, Any]:
     return _checked(value, _FAULT_RULES, " in `faults`")
 
 
-_FAULT_RULES: dict[str, Rule] = {"skip_invalidate": _flag}
+_FAULT_RULES: dict[str, Rule] = {
+    "skip_invalidate": _flag,
+    "code_offset": _whole(0, 1 << 16),
+    "dispatcher_tlvs": _flag,
+    "dispatcher_vf_type": _whole(1, 4),
+    "dynamic_ub_bytes": _whole(0, 1 << 30),
+    "skip_simt_context": _flag,
+    "hang_like_hardware": _flag,
+}
+
+_STACK_RULES: dict[str, Rule] = {
+    "simt_stack_size": _stack_size,
+    "simt_divergence_stack_size": _stack_size,
+}
 
 _RULES: dict[str, Rule] = {
     "id": _whole(0, 1023),
@@ -179,5 +221,8 @@ _RULES: dict[str, Rule] = {
     "gm_bytes": _whole(1 << 10, 1 << 42),
     "task_timeout": _seconds,
     "checks": _one_of("all", "bounds"),
+    **_STACK_RULES,
+    "printf_strings": _one_of("gm", "ub"),
+    "printf_buffer_bytes": _whole(1 << 10, 64 << 20, 8),
     "faults": _faults,
 }

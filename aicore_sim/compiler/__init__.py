@@ -3,8 +3,10 @@
 statements, expressions   Python's syntax tree to the IR of `ir`, through a `builder`
 table, instructions/      what each operator and `pl.` name means, and its machine code
 memory_plan               an on-chip address for every tile
+resources                 the UB budget, format strings and launch metadata
 forwarding                the copies to and from GM that the host can skip
 lowering                  the IR to LLVM's text, through `llvm_text` and `numerics`
+simt/                     what `@pl.simt` kernels do differently at each step
 pipeline                  these steps in order, then LLVM and the disk cache
 """
 

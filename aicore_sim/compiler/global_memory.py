@@ -57,22 +57,15 @@ class Elements:
             for axis, steps in zip(view.axes, (packed >> 32, packed & 0xFFFFFFFF), strict=True):
                 if axis.along is not None:
                     element[axis.along] += steps * axis.step
-        template = (
-            f"it reads `{view.tensor.name}[{', '.join(['{}'] * len(element))}]`, which nothing has "
-            "written. Write it first, or make the tensor with `dev.zeros` or `fill=`."
-        )
-        lowering.fail(self._op.place, "uninitialized", template, element)
+        lowering.fail(self._op.place, "uninitialized", unwritten_message(view.tensor), element)
 
     def mark_written(self) -> None:
-        code = self._code
-        with code.when(self._shadow.differs(0)):
+        lowering, tensor = self._lowering, self._view.tensor
+        with self._code.when(self._shadow.differs(0)):
             if self._view.axes:
-                changed = self._visit_shadow("mark_written", _mark_written)
+                _count_writes(lowering, tensor, self._visit_shadow("mark_written", _mark_written))
             else:
-                changed = _mark_written(self._shadow + self._offset, 1)
-            descriptor = self._lowering.argument(self._view.tensor.slot)
-            counter = descriptor + offset_of(abi.TensorDescriptor, "newly_written")
-            code.store(counter, code.load(counter, I64) + changed)
+                mark_run_written(lowering, tensor, self._shadow + self._offset, 1)
 
     def _visit_shadow(self, name: str, visit: Callable[[Reg, int], Reg]) -> Reg:
         """The sum of `visit(address, lanes)` over the shadow bytes."""
@@ -157,6 +150,23 @@ class Elements:
         body = functools.partial(_copy_strided, UNSIGNED[size * 8])
         operands = (*self.counts, *ends[not to_chip], *ends[to_chip])
         self._code.call_shared(f"copy_strided_{size}", body, *operands)
+
+
+def unwritten_message(tensor: ir.Tensor) -> str:
+    """A template that takes the element's index."""
+    return (
+        f"it reads `{tensor.name}[{', '.join(['{}'] * len(tensor.shape))}]`, which nothing has "
+        "written. Write it first, or make the tensor with `dev.zeros` or `fill=`."
+    )
+
+
+def mark_run_written(lowering: Lowering, tensor: ir.Tensor, shadow: Reg, length: int) -> None:
+    _count_writes(lowering, tensor, _mark_written(shadow, length))
+
+
+def _count_writes(lowering: Lowering, tensor: ir.Tensor, changed: Reg) -> None:
+    counter = lowering.argument(tensor.slot) + offset_of(abi.TensorDescriptor, "newly_written")
+    lowering.code.store(counter, lowering.code.load(counter, I64) + changed)
 
 
 def _copy_strided(word: DType, code: Function, rows: Reg, columns: Reg, *ends: Reg) -> None:

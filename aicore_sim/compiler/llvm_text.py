@@ -237,6 +237,12 @@ class Function:
         variable.set(initial)
         return variable
 
+    def stack_space(self, size: int) -> Reg:
+        """The address of bytes that last until the function returns."""
+        with self.at_entry():
+            slot = self.instruction(f"alloca [{size} x i8], align 64")
+            return self.value(I64, 1, f"ptrtoint ptr {slot} to i64")
+
     def pointer(self, address: Reg) -> str:
         return "ptr " + self.instruction(f"inttoptr {address} to ptr")
 

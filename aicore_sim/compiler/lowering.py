@@ -164,12 +164,19 @@ class Lowering:
         self.sites.append(Site(kind, place.source, template, place.calls))
         return self.code.constant(len(self.sites) - 1)
 
-    def fail(self, place: ir.Place, kind: str, template: str, values: Sequence[Reg]) -> None:
+    def fail(
+        self,
+        place: ir.Place,
+        kind: str,
+        template: str,
+        values: Sequence[Reg],
+        service: str = abi.FAIL,
+    ) -> None:
         assert len(values) <= abi.FAULT_VALUES
         first = offset_of(abi.CoreContext, "fault_values")
         for number, value in enumerate(values):
             self.code.store(self.core + (first + number * 8), value)
-        self.service(abi.FAIL, self.site(place, kind, template))
+        self.service(service, self.site(place, kind, template))
         self.code.leave("unreachable")
 
     # Tiles

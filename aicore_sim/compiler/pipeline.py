@@ -16,7 +16,9 @@ from aicore_sim.compiler.builder import Builder
 from aicore_sim.compiler.element_types import BY_NAME
 from aicore_sim.compiler.instructions import buffers, launch
 from aicore_sim.compiler.lowering import Lowering
-from aicore_sim.compiler.memory_plan import place_tiles
+from aicore_sim.compiler.resources import plan_resources
+from aicore_sim.compiler.simt.lowering import SimtLowering
+from aicore_sim.compiler.simt.reader import SimtBuilder, SimtReader
 from aicore_sim.compiler.statements import FunctionReader
 from aicore_sim.compiler.surroundings import Surroundings
 from aicore_sim.lang import Kernel
@@ -33,8 +35,10 @@ def compile_kernel(kernel: Kernel, arguments: Sequence[Any], settings: Settings)
     """
     try:
         program, captures = read_kernel(kernel, arguments, settings)
-        place_tiles(program, settings.chip)
-        lowering = Lowering(program, settings, _host_features())
+        resources = plan_resources(program, settings)
+        lowering = (SimtLowering if kernel.is_simt else Lowering)(
+            program, settings, _host_features()
+        )
         text = lowering.text()
     except RecursionError:
         raise kernel.error(
@@ -49,6 +53,8 @@ def compile_kernel(kernel: Kernel, arguments: Sequence[Any], settings: Settings)
     )
     return CompiledKernel(
         code=_object_code(text),
+        metadata=resources.tlvs(),
+        strings=resources.strings,
         tensors=tuple(uses),
         sites=tuple(lowering.sites),
         sync_start=any(op.instruction.waits_for_blocks for op in ir.operations(program.body)),
@@ -60,7 +66,7 @@ def read_kernel(
     kernel: Kernel, arguments: Sequence[Any], settings: Settings
 ) -> tuple[ir.Program, tuple[Capture, ...]]:
     """The kernel's IR, before its tiles have addresses, and the constants that it took."""
-    b = Builder(kernel, settings)
+    b = (SimtBuilder if kernel.is_simt else Builder)(kernel, settings)
     surroundings = Surroundings(b)
     tensors: list[ir.Tensor] = []
     names: dict[str, Any] = {}
@@ -81,9 +87,12 @@ def read_kernel(
         else:
             names[name] = launch.scalar_argument(b, kind, scalar_slot)
             scalar_slot += 1
-    FunctionReader(b, surroundings, kernel).read_body(names)
+    (SimtReader if kernel.is_simt else FunctionReader)(b, surroundings, kernel).read_body(names)
     buffers.write_in_place(b.whole_kernel.body)
-    return ir.Program(kernel, tensors, [b.whole_kernel]), tuple(surroundings.captures.values())
+    subroutines = b.subroutines.values() if isinstance(b, SimtBuilder) else ()
+    return ir.Program(kernel, tensors, [b.whole_kernel, *subroutines]), tuple(
+        surroundings.captures.values()
+    )
 
 
 def _is_const(x: Any) -> bool:

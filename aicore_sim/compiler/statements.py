@@ -61,7 +61,7 @@ class FunctionReader(ExpressionReader):
             )
         # Not restored here: `read` does that for the call as a whole.
         self.b.place = caller._replace(calls=(caller.source, *caller.calls))
-        return FunctionReader(self.b, self.surroundings, helper).read_body(arguments)
+        return type(self)(self.b, self.surroundings, helper).read_body(arguments)
 
     def _statements(self, nodes: Sequence[ast.stmt]) -> None:
         for node in nodes:

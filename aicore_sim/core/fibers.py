@@ -6,7 +6,6 @@ pays for a real switch, and a failed one needs no clearing up: its stack is simp
 
 import mmap
 
-from aicore_sim.abi import STACK_BYTES
 from runtime.native.functions import assembly, native
 from runtime.native.system import mprotect, reserve_pages
 
@@ -55,8 +54,8 @@ def fiber_switch(save_at: int, stack_pointer: int) -> None:
 
 
 @native
-def new_stack() -> int:
+def new_stack(size: int) -> int:
     """The top of a stack whose overflow faults."""
-    bottom = reserve_pages(_GUARD_BYTES + STACK_BYTES)
+    bottom = reserve_pages(_GUARD_BYTES + size)
     mprotect(bottom, _GUARD_BYTES, 0)
-    return bottom + _GUARD_BYTES + STACK_BYTES
+    return bottom + _GUARD_BYTES + size

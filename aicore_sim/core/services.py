@@ -3,7 +3,7 @@
 from aicore_sim.core.data_cache import core_cache_invalidate, core_cache_write_back
 from aicore_sim.core.fibers import fiber_switch
 from aicore_sim.core.state import Core, Worker
-from runtime.board import ABANDONED, CHECK_FAILED, FINISHED, NO_BLOCK, SUSPENDED, TIMED_OUT
+from runtime.board import ABANDONED, CHECK_FAILED, FINISHED, NO_BLOCK, NO_SITE, SUSPENDED, TIMED_OUT
 from runtime.limits import FAULT_VALUES
 from runtime.native.functions import export, native
 from runtime.native.pointers import at, field_address, words_at
@@ -48,6 +48,14 @@ def core_poll(core: Core, site: int) -> None:
     core_cache_invalidate(core.context)
     if not core.held or worker.suspended_count or worker.link.issued != worker.taken:
         leave(core, SUSPENDED)
+
+
+@export
+def core_hang(core: Core, site: int) -> None:
+    while core.worker.board.hang_like_hardware:
+        if core.context.attention:
+            core_poll(core, NO_SITE)
+    core_fail(core, site)
 
 
 @native

@@ -4,8 +4,29 @@ from typing import Annotated
 
 from aicore_sim.abi import ARG_SLOTS, CoreContext, LocalContext, TensorDescriptor
 from runtime.board import CORES_PER_CLUSTER, Board, CoreStatus, Doorbell, Link, Submission
-from runtime.limits import MAX_CLUSTERS, MAX_TENSORS
+from runtime.limits import MAX_CLUSTERS, MAX_TENSORS, MAX_THREADS
 from runtime.records import I64, OWN_LINE, Array, Inline, Record, Shared, record
+
+
+@record
+class Warp(Record):
+    """A fiber within a core's, and the warp that it runs."""
+
+    stack_top: I64  # 0 until it is first used
+    stack_pointer: I64
+    thread_stacks: I64
+    number: I64
+    state: I64
+    site: I64  # of the barrier that it waits at
+
+
+@record
+class Warps(Record):
+    stack_pointer: I64  # of the core's own fiber, while a warp runs
+    running: Warp
+    last_polled: Warp
+    barriers_passed: I64
+    fibers: Annotated[Array[Warp], Inline(MAX_THREADS // 32)]
 
 
 @record
@@ -19,6 +40,7 @@ class Core(Record):
     # The block that it runs.
     submission: Submission
     node: I64
+    task: I64
     outcome: I64
     held: I64  # the AICPU knows that it is busy, and names other cores
     ticks: I64
@@ -26,6 +48,7 @@ class Core(Record):
     awaited_counter: I64  # an address; 0 if it only waits for its turn
     awaited_count: I64
     next_suspended: "Core"
+    warps: Warps  # null until it first runs SIMT code
     local: Annotated[LocalContext, Inline()]
     args: Annotated[Array[I64], Inline(ARG_SLOTS)]
     tensors: Annotated[Array[TensorDescriptor], Inline(MAX_TENSORS), OWN_LINE]
@@ -36,7 +59,9 @@ class Worker(Record):
     board: Board
     link: Link
     bell: Doorbell
-    entries: Array[I64]  # each callable's function pointer, or 0 until `load` has been called
+    # What to call for each callable, or 0 until `load` has been called. Where that is
+    # `launch_simt`, the kernel's own function pointer is MAX_CALLABLES further on.
+    entries: Array[I64]
     load: I64
     epoch: I64
     taken: I64

@@ -6,8 +6,10 @@ from aicore_sim.abi import (
     CORE_CONTEXT_SLOT,
     LOCAL_CONTEXT_SLOT,
     SCRATCH_BYTES,
+    STACK_BYTES,
     DataCache,
 )
+from aicore_sim.core import printing, simt_launch, warps  # noqa: F401  (for their exports)
 from aicore_sim.core.arguments import count_new_writes, gather_arguments
 from aicore_sim.core.data_cache import core_cache_invalidate
 from aicore_sim.core.fibers import fiber_start, fiber_switch, new_stack
@@ -112,7 +114,7 @@ def _start_block(worker: Worker, token: Token) -> None:
     if not core.stack_top:
         _power_on(worker, core, token.core)
     core.submission, core.held = submission, token.epoch == RESERVED
-    core.node = token.node
+    core.node, core.task = token.node, token.task
     core.ticks = core.barriers_passed = 0
     if core.held:
         places = board.callables[submission.callable].places
@@ -219,7 +221,7 @@ def _conclude(worker: Worker, core: Core, token: int, charge_ns: int, measured_n
 def _power_on(worker: Worker, core: Core, index: int) -> None:
     board, context = worker.board, core.context
     core.worker, core.index, core.status = worker, index, board.cores[index]
-    core.stack_top = new_stack()
+    core.stack_top = new_stack(STACK_BYTES)
     core.args[LOCAL_CONTEXT_SLOT] = address_of(core.local)
     core.args[CORE_CONTEXT_SLOT] = address_of(context)
     core.local.task_token = -1

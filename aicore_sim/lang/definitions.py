@@ -64,6 +64,8 @@ class Func(Definition):
 class Kernel(Definition):
     """A function that `Device.submit` runs on a core."""
 
+    is_simt = False
+
     def __init__(self, function: Callable[..., Any], core: CoreType, sync: Sync = "auto") -> None:
         super().__init__(function)
         if core not in ("aiv", "aic"):
@@ -125,6 +127,13 @@ def kernel(function: Any = None, /, *, core: CoreType = "aiv", sync: Sync = "aut
     if function is None:
         return functools.partial(Kernel, core=core, sync=sync)
     return Kernel(function, core, sync)
+
+
+def simt(function: Callable[..., None], /) -> Kernel:
+    """Mark a kernel that is written for one thread, and launched with `threads=`."""
+    marked = Kernel(function, "aiv")
+    marked.is_simt = True
+    return marked
 
 
 def func(function: Callable[..., Any], /) -> Func:

@@ -13,6 +13,14 @@ class Position:
     def x(self) -> int:
         raise outside_kernel(f"pl.{self.name}.x")
 
+    @property
+    def y(self) -> int:
+        raise outside_kernel(f"pl.{self.name}.y")
+
+    @property
+    def z(self) -> int:
+        raise outside_kernel(f"pl.{self.name}.z")
+
 
 block_idx = Position("block_idx")
 """`block_idx.x` is this block's number, from 0."""

@@ -77,5 +77,5 @@ def outside_kernel(name: str) -> UsageError:
     return UsageError(
         "compile",
         f"`{name}` was used from plain Python, but it works only inside a function marked "
-        "`@pl.kernel` or `@pl.func`.",
+        "`@pl.kernel`, `@pl.simt` or `@pl.func`.",
     )

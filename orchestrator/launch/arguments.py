@@ -1,6 +1,7 @@
 """Checks a submit that native code declined, and puts its arguments in the form that it accepts."""
 
 import contextlib
+import math
 import numbers
 import reprlib
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from orchestrator.call_site import source_of
 from orchestrator.connection import Connection
 from orchestrator.tensor import Tensor
 from runtime.errors import UsageError, invalid_args
-from runtime.limits import MAX_BLOCKS
+from runtime.limits import MAX_BLOCKS, MAX_THREADS
 
 # Converting these runs no Python code, so native code may do it.
 INT_TYPES = {int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
@@ -100,11 +101,33 @@ def check_predicate(connection: Connection, when: Any) -> None:
     check_tensor(connection, when, "`when`")
 
 
-def checked_blocks(blocks: Any) -> int:
-    whole = isinstance(blocks, numbers.Integral) and not isinstance(blocks, bool)
-    if not whole or not 1 <= blocks <= MAX_BLOCKS:
-        raise invalid_args(f"`blocks` must be from 1 to {MAX_BLOCKS:,}, not {_described(blocks)}")
-    return int(blocks)
+def checked_shape(kernel: Any, blocks: Any, threads: Any) -> tuple[Any, Any]:
+    """Two tuples of extents for a SIMT kernel; for any other, a number of blocks and None."""
+    if isinstance(kernel, Kernel) and kernel.is_simt:
+        if threads is None:
+            raise invalid_args(f"`{kernel.name}` is a SIMT kernel, so it needs `threads=`")
+        return _extents(blocks, "blocks", MAX_BLOCKS), _extents(threads, "threads", MAX_THREADS)
+    if threads is not None:
+        raise invalid_args("`threads` is only for a kernel that is marked `@pl.simt`")
+    return _count(blocks, "`blocks`", MAX_BLOCKS), None
+
+
+def _extents(value: Any, name: str, most: int) -> tuple[int, ...]:
+    if not isinstance(value, tuple | list):
+        return (_count(value, f"`{name}`", most),)
+    if not 1 <= len(value) <= 3:
+        raise invalid_args(f"`{name}` takes one to three extents, not {len(value)}")
+    extents = tuple(_count(item, f"each extent of `{name}`", most) for item in value)
+    if (total := math.prod(extents)) > most:
+        raise invalid_args(f"`{name}={extents}` makes {total:,} {name}; the limit is {most:,}")
+    return extents
+
+
+def _count(value: Any, role: str, most: int) -> int:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or not 1 <= value <= most:
+        raise invalid_args(f"{role} must be from 1 to {most:,}, not {_described(value)}")
+    return int(value)
 
 
 def _described(value: Any) -> str:

@@ -25,13 +25,13 @@ from runtime.board import (
     Submission,
     TensorArgument,
 )
-from runtime.limits import MAX_BLOCKS
+from runtime.limits import MAX_BLOCKS, MAX_THREADS
 from runtime.native.functions import export, native
 from runtime.native.pointers import address_of, at, field_address, on_stack, words_at
-from runtime.native.submissions import after_of, scalars_of, tensors_of
+from runtime.native.submissions import after_of, scalars_of, shape_of, tensors_of
 from runtime.native.system import atomic_min, float32_bits, full_fence, process_word
 from runtime.native.waiting import SPIN_NS, Patience, rest, ring, wake_workers
-from runtime.records import CACHE_LINE, I64, Array, Record, Shared, record
+from runtime.records import CACHE_LINE, I32, I64, Array, Record, Shared, record
 
 _EQUAL = 2  # Py_EQ
 
@@ -43,7 +43,7 @@ class _SharedWord(Record):
 
 @export
 def enqueue(state_address: int, call: Array[I64], count: int) -> int:
-    """`enqueue(kernel, args, frame, blocks, sync_start, after, when)`
+    """`enqueue(kernel, args, frame, blocks, sync_start, after, when, threads)`
 
     Returns the task's handle; False if the ring is full; None if no variant accepts the call.
     """
@@ -60,7 +60,8 @@ def enqueue(state_address: int, call: Array[I64], count: int) -> int:
                 return _new_reference(state.false)
             submission = at(Submission, state.ring + (state.submitted_bytes & state.ring_mask))
             if _write_arguments(state, submission, variant, args, call[6]):
-                if not _write_options(state, submission, variant, call[3], call[4], call[5]):
+                blocks = _write_shape(state, submission, variant, call[3], call[7])
+                if not _write_options(state, submission, variant, blocks, call[4], call[5]):
                     break
                 _write_site(state, submission, frame)
                 return _publish(state, submission)
@@ -98,6 +99,11 @@ def wake_own_workers(board: Board) -> None:
 @export
 def load_acquire(address: int) -> int:
     return at(_SharedWord, address).value
+
+
+@export
+def store_release(address: int, value: int) -> None:
+    at(_SharedWord, address).value = value
 
 
 @native
@@ -210,19 +216,51 @@ def _write_scalar(
 
 
 @native
+def _write_shape(
+    state: LaunchState, submission: Submission, variant: Variant, blocks: int, threads: int
+) -> int:
+    """Returns the number of blocks, or 0 to decline."""
+    submission.has_shape = variant.is_simt
+    if not variant.is_simt:
+        plain = type_of(blocks) == state.int_type and threads == state.none
+        return py.PyLong_AsLongLong(blocks) if plain else 0
+    shape = shape_of(submission)
+    if not 1 <= _write_extents(state, shape.threads, threads) <= MAX_THREADS:
+        return 0
+    return _write_extents(state, shape.blocks, blocks)
+
+
+@native
+def _write_extents(state: LaunchState, extents: Array[I32], value: int) -> int:
+    """An int, or a tuple of up to three. Returns their product, or 0 to decline."""
+    is_tuple = type_of(value) == state.tuple_type
+    count = py.PyTuple_Size(value) if is_tuple else 1
+    if not 1 <= count <= 3:
+        return 0
+    extents[1] = extents[2] = 1
+    for axis in range(count):
+        item = py.PyTuple_GetItem(value, axis) if is_tuple else value
+        extent = py.PyLong_AsLongLong(item) if type_of(item) == state.int_type else 0
+        if not 1 <= extent <= MAX_BLOCKS:
+            return 0
+        extents[axis] = extent
+    return extents[0] * extents[1] * extents[2]
+
+
+@native
 def _write_options(
     state: LaunchState,
     submission: Submission,
     variant: Variant,
-    blocks: int,
+    block_count: int,
     sync_start: int,
     after: int,
 ) -> bool:
-    if type_of(blocks) != state.int_type or sync_start not in (state.true, state.false):
+    if sync_start not in (state.true, state.false):
         return False
     if type_of(after) not in (state.tuple_type, state.list_type):
         return False
-    block_count, after_count = py.PyLong_AsLongLong(blocks), py.PySequence_Size(after)
+    after_count = py.PySequence_Size(after)
     together = variant.sync_start or sync_start == state.true
     most_blocks = variant.core_count if together else MAX_BLOCKS
     if not 1 <= block_count <= most_blocks or after_count > MAX_AFTER:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FrameType
@@ -105,6 +106,7 @@ class Launcher:
         sync_start: Any,
         after: Any,
         when: Any,
+        threads: Any,
     ) -> Task:
         """Submit a task that `enqueue` declined, or raise the reason why it cannot run."""
         self._connection.check_open()
@@ -118,13 +120,14 @@ class Launcher:
                 raise invalid_args(
                     f"{kernel!r} is not a kernel; decorate the function with `@pl.kernel`"
                 )
-            blocks, after = arguments.checked_blocks(blocks), self.checked_after(after)
-            call = (kernel, args, frame, blocks, bool(sync_start), after, when)
+            blocks, threads = arguments.checked_shape(kernel, blocks, threads)
+            after, count = self.checked_after(after), math.prod(blocks) if threads else blocks
+            call = (kernel, args, frame, blocks, bool(sync_start), after, when, threads)
             while not (task := self._when_room(*call)):
                 if when is not None:
                     arguments.check_predicate(self._connection, when)
                 # Checked again: another thread may have ended a scope, which no variant would mend.
-                self._compile(kernel, self._canonical(kernel, args), blocks, bool(sync_start))
+                self._compile(kernel, self._canonical(kernel, args), count, bool(sync_start))
             return task
         except (CompileError, UsageError) as error:
             submitted = source_of((frame.f_code, frame.f_lasti)).quoted("submitted at")
@@ -132,7 +135,7 @@ class Launcher:
 
     def command(self, command: Command | None, *args: Any, after: Sequence[Task] = ()) -> Any:
         """Submit something that is no task of the user's. Returns None if a tensor is unusable."""
-        task = self._when_room(command, args, sys._getframe(), 1, False, after, None)
+        task = self._when_room(command, args, sys._getframe(), 1, False, after, None, None)
         self.uncounted += bool(task) and not self.recording
         return task
 

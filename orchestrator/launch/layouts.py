@@ -41,6 +41,7 @@ class Variant(Record):
     tensor_count: I64
     scalar_count: I64
     sync_start: I64
+    is_simt: I64  # it is launched with `threads`
     core_count: I64  # the most blocks that can start together
     guard_count: I64
     guards: Array[Guard]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from aicore_sim.compiled import TENSOR_KINDS, CompiledKernel, Site, TensorSpec
 from aicore_sim.lang import Kernel
 from orchestrator.connection import Connection
+from orchestrator.launch import loader
 from orchestrator.launch.layouts import (
     ANY,
     BOOL,
@@ -71,6 +72,7 @@ class Loaded(NamedTuple):
 class Variants:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._loader = loader.Loader(connection)
         self.loaded: list[Loaded] = []
         self.newest: dict[object, int] = {}
         self._callables: dict[tuple[Loaded, bytes], int] = {}
@@ -105,6 +107,7 @@ class Variants:
         variant = Variant(
             callable=self._load(kernel, compiled),
             sync_start=compiled.sync_start,
+            is_simt=kernel.is_simt,
             core_count=self.core_count(kernel, compiled),
         )
         captures = [CapturedValue(*map(id, capture)) for capture in compiled.captures]
@@ -112,19 +115,21 @@ class Variants:
 
     def _load(self, kernel: Kernel, compiled: CompiledKernel) -> int:
         """The number of the callable. A closure that is made again and again needs only one."""
-        loaded = Loaded(kernel.name, kernel.source, compiled.sites, compiled.cluster_parts)
-        if (loaded, compiled.code) not in self._callables:
+        sites = loader.sites_of(kernel, compiled)
+        loaded = Loaded(kernel.name, kernel.source, sites, compiled.cluster_parts)
+        key = loaded, compiled.code + compiled.metadata + compiled.strings
+        if key not in self._callables:
             if len(self.loaded) == MAX_CALLABLES:
                 raise invalid_args(f"a device can load at most {MAX_CALLABLES:,} distinct kernels")
             record = self._connection.board.callables[len(self.loaded)]
-            self._connection.place_code(record, compiled.code)
+            self._loader.load(record, kernel, compiled)
             record.core_type = _core_type(kernel, compiled)
             places = [place for place, part in enumerate(compiled.cluster_parts) if part]
             record.places = sum(1 << place for place in places)
             record.cores_per_block = len(places) or 1
             self.loaded.append(loaded)
-            self._callables[loaded, compiled.code] = len(self.loaded) - 1
-        return self._callables[loaded, compiled.code]
+            self._callables[key] = len(self.loaded) - 1
+        return self._callables[key]
 
     def _add(
         self, kernel: object, variant: Any, guards: list[Guard], captures: list[CapturedValue]

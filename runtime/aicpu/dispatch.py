@@ -167,5 +167,6 @@ def _write_token(
     token = worker.link.tokens[worker.issued % TOKEN_SLOTS]
     token.submission, token.block, token.core = node.submission, block, core
     token.node, token.epoch, token.charge_ns = address_of(node), epoch, charge
+    token.task = node.task
     worker.issued += 1
     node.issued = True

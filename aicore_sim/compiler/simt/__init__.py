@@ -1,0 +1,14 @@
+"""SIMT kernels. They share the front end and the arithmetic with tile kernels.
+
+A warp runs as one thread of the host, with a vector for each value and a mask of active lanes.
+
+nodes, reader           what SIMT adds to the IR, and reading recursion into it
+stacks                  the frames of both stacks, and their checks
+uniformity              the values that are the same in every lane, and so need no vector
+lowering                control flow under a mask
+threads, memory, warps  the instructions
+"""
+
+from aicore_sim.compiler.simt import memory, threads, warps
+
+__all__ = ["memory", "threads", "warps"]

@@ -1,0 +1,109 @@
+"""Runs a block's warps in order, each until it ends or waits at a barrier.
+
+A warp that waits keeps a fiber of its own. One that ends leaves its fiber to the next.
+"""
+
+from aicore_sim.core.fibers import fiber_start, fiber_switch, new_stack
+from aicore_sim.core.services import core_hang, core_poll
+from aicore_sim.core.state import Core, Warp, Warps
+from runtime.board import Board
+from runtime.native.functions import export, native
+from runtime.native.pointers import NULL, address_of, field_address
+from runtime.native.system import reserve_pages
+from runtime.records import CACHE_LINE
+
+_ENDED, _READY, _AT_BARRIER = range(3)
+
+# A call takes 16 bytes of a thread's stack, and kilobytes of the real one for its warp's vectors.
+_HOST_BYTES_PER_STACK_BYTE = 2048
+_MOST_HOST_BYTES = 256 << 20
+_HEADROOM_BYTES = 1 << 20  # for the frame of the last call that is let through
+_STAGGER_BYTES = 11 * CACHE_LINE  # or every fiber's frame would want the same sets of the cache
+
+
+@export
+def core_run_warps(core: Core, function: int) -> None:
+    board, simt, warps = core.worker.board, core.context.simt, core.warps
+    count = (simt.threads + board.warp_size - 1) // board.warp_size
+    host_bytes = min(board.simt_stack_size * _HOST_BYTES_PER_STACK_BYTE, _MOST_HOST_BYTES)
+    warps.barriers_passed, warps.last_polled = 0, NULL
+    kept = 0
+    for number in range(count):
+        warp = warps.fibers[kept]
+        if not warp.stack_top:
+            _make_fiber(board, warp, host_bytes, kept)
+        simt.first_thread, simt.stack_base = number * board.warp_size, warp.thread_stacks
+        simt.host_stack_limit = warp.stack_top - host_bytes
+        warp.number, warp.state, warps.running = number, _ENDED, warp
+        save_at = field_address(warps, "stack_pointer")
+        fiber_start(save_at, warp.stack_top, function, address_of(core.args))
+        kept += warp.state != _ENDED
+    while _resume(warps, kept) or _open_barrier(core, kept, count):
+        pass
+
+
+@export
+def core_sync_threads(core: Core, site: int) -> None:
+    core.warps.running.site = site
+    _pause(core.warps, _AT_BARRIER)
+
+
+@export
+def core_poll_warp(core: Core, site: int) -> None:
+    core_poll(core, site)
+    warps = core.warps
+    # Only a warp that has run for a whole tick gives way: it may be waiting for another.
+    if warps.last_polled == warps.running:
+        _pause(warps, _READY)
+    else:
+        warps.last_polled = warps.running
+
+
+@native
+def _make_fiber(board: Board, warp: Warp, host_bytes: int, index: int) -> None:
+    warp.stack_top = new_stack(host_bytes + _HEADROOM_BYTES) - index * _STAGGER_BYTES
+    warp.thread_stacks = reserve_pages(max(board.warp_size * board.simt_stack_size, 1))
+
+
+@native
+def _pause(warps: Warps, state: int) -> None:
+    warp = warps.running
+    warp.state = state
+    fiber_switch(field_address(warp, "stack_pointer"), warps.stack_pointer)
+
+
+@native
+def _resume(warps: Warps, kept: int) -> bool:
+    """Give each ready warp a turn. Returns whether any wants another."""
+    again = False
+    for index in range(kept):
+        warp = warps.fibers[index]
+        if warp.state == _READY:
+            warp.state, warps.running = _ENDED, warp
+            fiber_switch(field_address(warps, "stack_pointer"), warp.stack_pointer)
+            again |= warp.state == _READY
+    return again
+
+
+@native
+def _open_barrier(core: Core, kept: int, count: int) -> bool:
+    """With no warp ready, all must have ended or be at one barrier. Returns whether at one."""
+    warps, first, arrived = core.warps, NULL, 0
+    for index in range(kept):
+        warp = warps.fibers[index]
+        if warp.state == _AT_BARRIER:
+            if not first:
+                first = warp
+            if warp.site == first.site and warp.number == arrived:
+                arrived += 1
+            warp.state = _READY
+    if not first:
+        return False
+    if arrived < count:
+        warp_size = core.worker.board.warp_size
+        core.context.fault_values[0] = arrived * warp_size
+        core.context.fault_values[1] = first.number * warp_size
+        core_hang(core, first.site)
+    warps.barriers_passed += 1
+    warps.last_polled = NULL
+    return True

@@ -1,0 +1,229 @@
+"""SIMT kernels beside numba's CUDA simulator, per thread, and beside numpy."""
+
+import functools
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+
+from aicore_sim import lang as pl
+from aicore_sim.compiled import TensorSpec
+from aicore_sim.compiler import compile_kernel
+from benchmarks.harness import Row, duration, medians
+from orchestrator import Device
+from orchestrator.testing import assert_close
+from runtime.settings import load_settings
+
+os.environ["NUMBA_ENABLE_CUDASIM"] = "1"
+from numba import cuda
+
+THREADS = 1 << 22
+BLOCK, BINS, SIDE, TILE = 512, 256, 2048, 32
+COLLATZ_NUMBERS = 1 << 16
+
+
+@pl.simt
+def vector_add(x: pl.In, y: pl.In, out: pl.Out, n: int) -> None:
+    i = pl.block_idx.x * pl.block_dim.x + pl.thread_idx.x
+    if i < n:
+        out[i] = x[i] + y[i]
+
+
+@cuda.jit
+def numba_vector_add(x: Any, y: Any, out: Any, n: int) -> None:
+    i = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
+    if i < n:
+        out[i] = x[i] + y[i]
+
+
+@pl.simt
+def reduction(x: pl.In, sums: pl.Out) -> None:
+    partial, t = pl.shared_array(BLOCK, np.float32), pl.thread_idx.x
+    partial[t] = x[pl.block_idx.x * BLOCK + t]
+    pl.syncthreads()
+    step = BLOCK // 2
+    while step > 0:
+        if t < step:
+            partial[t] += partial[t + step]
+        pl.syncthreads()
+        step //= 2
+    if t == 0:
+        sums[pl.block_idx.x] = partial[0]
+
+
+@cuda.jit
+def numba_reduction(x: Any, sums: Any) -> None:
+    partial, t = cuda.shared.array(BLOCK, np.float32), cuda.threadIdx.x
+    partial[t] = x[cuda.blockIdx.x * BLOCK + t]
+    cuda.syncthreads()
+    step = BLOCK // 2
+    while step > 0:
+        if t < step:
+            partial[t] += partial[t + step]
+        cuda.syncthreads()
+        step //= 2
+    if t == 0:
+        sums[cuda.blockIdx.x] = partial[0]
+
+
+@pl.simt
+def histogram(x: pl.In, counts: pl.InOut) -> None:
+    own, t = pl.shared_array(BINS, np.int32), pl.thread_idx.x
+    own[t] = 0
+    pl.syncthreads()
+    for i in range(pl.block_idx.x * BINS + t, len(x), pl.grid_dim.x * BINS):
+        pl.atomic_add(own, x[i], 1)
+    pl.syncthreads()
+    pl.atomic_add(counts, t, own[t])
+
+
+@pl.simt
+def transpose(x: pl.In, out: pl.Out) -> None:
+    tile = pl.shared_array((TILE, TILE + 1), np.float32)
+    tx, ty = pl.thread_idx.x, pl.thread_idx.y
+    left, top = pl.block_idx.x * TILE, pl.block_idx.y * TILE
+    tile[ty, tx] = x[top + ty, left + tx]
+    pl.syncthreads()
+    out[left + ty, top + tx] = tile[tx, ty]
+
+
+@pl.simt
+def collatz(steps: pl.Out) -> None:
+    i = pl.block_idx.x * pl.block_dim.x + pl.thread_idx.x
+    n, count = i + 1, 0
+    while n != 1:
+        n = n // 2 if n % 2 == 0 else 3 * n + 1
+        count += 1
+    steps[i] = count
+
+
+def numpy_collatz() -> np.ndarray:
+    n, steps = np.arange(1, COLLATZ_NUMBERS + 1), np.zeros(COLLATZ_NUMBERS, np.int32)
+    owners = np.arange(COLLATZ_NUMBERS)
+    while (going := n != 1).any():
+        n, owners = n[going], owners[going]
+        n = np.where(n & 1, 3 * n + 1, n >> 1)
+        steps[owners] += 1
+    return steps
+
+
+class Workload(NamedTuple):
+    name: str
+    kernel: pl.Kernel
+    arguments: tuple[Any, ...]
+    output: int  # its place among the arguments
+    launch: dict[str, Any]
+    with_numpy: Callable[[], np.ndarray]
+    # A launch of one block in numba's simulator, and the speed-ups over it: must, aim.
+    with_numba: Callable[[], object] | None = None
+    speedups: tuple[float, float | None] = (0, None)
+
+
+def workloads() -> list[Workload]:
+    rng = np.random.default_rng(0)
+    x, y = rng.random((2, THREADS), np.float32)
+    out, sums = np.zeros_like(x), np.zeros(THREADS // BLOCK, np.float32)
+    values, square = rng.integers(0, BINS, THREADS, np.int32), x.reshape(SIDE, SIDE)
+    turned, few = np.zeros_like(square), (x[:BLOCK], y[:BLOCK], out[:BLOCK])
+    flat = {"blocks": THREADS // BLOCK, "threads": BLOCK}
+    return [
+        Workload(
+            "vector add",
+            vector_add,
+            (x, y, out, THREADS),
+            2,
+            flat,
+            lambda: np.add(x, y, out=out),
+            lambda: numba_vector_add[1, BLOCK](*few, BLOCK),
+            (10_000, None),
+        ),
+        Workload(
+            "reduction",
+            reduction,
+            (x, sums),
+            1,
+            flat,
+            lambda: x.reshape(-1, BLOCK).sum(1),
+            lambda: numba_reduction[1, BLOCK](x[:BLOCK], sums),
+            (10_000, 50_000),
+        ),
+        Workload(
+            "histogram",
+            histogram,
+            (values, np.zeros(BINS, np.int32)),
+            1,
+            {"blocks": 256, "threads": BINS},
+            lambda: np.bincount(values),
+        ),
+        Workload(
+            "transpose",
+            transpose,
+            (square, turned),
+            1,
+            {"blocks": (SIDE // TILE, SIDE // TILE), "threads": (TILE, TILE)},
+            lambda: np.positive(square.T, out=turned),
+        ),
+        Workload(
+            "divergent loop",
+            collatz,
+            (np.zeros(COLLATZ_NUMBERS, np.int32),),
+            0,
+            {"blocks": COLLATZ_NUMBERS // BLOCK, "threads": BLOCK},
+            numpy_collatz,
+        ),
+    ]
+
+
+def rows() -> Iterator[Row]:
+    with Device() as checked, Device(checks="bounds") as unchecked:
+        for workload in workloads():
+            yield from measure(workload, checked, unchecked)
+
+
+def measure(work: Workload, *devices: Device) -> Iterator[Row]:
+    def ours(dev: Device, arguments: list[Any]) -> float:
+        arguments[work.output].copy_from(0)
+        started = time.perf_counter()
+        dev.submit(work.kernel, *arguments, **work.launch)
+        dev.wait()
+        return time.perf_counter() - started
+
+    placed = [
+        [dev.tensor(x) if isinstance(x, np.ndarray) else x for x in work.arguments]
+        for dev in devices
+    ]
+    runs = [functools.partial(ours, *pair) for pair in zip(devices, placed, strict=True)]
+    peers = [work.with_numba] if work.with_numba else []
+    checked, unchecked, numpy, *numba = medians(*runs, work.with_numpy, *peers, repeats=5)
+    for arguments in placed:
+        assert_close(arguments[work.output], work.with_numpy())
+    name = f"SIMT {work.name}"
+    if numba:
+        rate, their_rate = THREADS / checked, BLOCK / numba[0]
+        must, aim = (times and 1 / times for times in work.speedups)
+        detail = f"{rate / 1e6:,.0f}M threads/s, {rate / their_rate:,.0f}x {their_rate:,.0f}/s"
+        yield Row(f"{name}, over numba's simulator", their_rate / rate, detail, must, aim)
+    detail = f"{duration(unchecked)} against numpy {duration(numpy)}"
+    aim = 2 if work.kernel is vector_add else None
+    yield Row(f"{name}, checks=bounds, over numpy", unchecked / numpy, detail, aim=aim)
+    yield Row(f"{name}, checks=all over bounds", checked / unchecked, duration(checked), 10, 4)
+    [seconds] = medians(functools.partial(compile_anew, work), repeats=3)
+    yield Row(f"{name}, ms to compile", seconds * 1e3, "with an empty cache")
+
+
+def compile_anew(work: Workload) -> float:
+    specs = [
+        TensorSpec(x.dtype, x.shape) if isinstance(x, np.ndarray) else None for x in work.arguments
+    ]
+    settings = load_settings()
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, RINGSIDE_CACHE_DIR=cache),
+    ):
+        started = time.perf_counter()
+        compile_kernel(work.kernel, specs, settings)
+        return time.perf_counter() - started
