@@ -18,7 +18,7 @@ import llvmlite.binding as llvm
 
 from aicore_sim import abi, metadata
 from runtime import logs
-from runtime.board import Callable
+from runtime.board import OUT_OF_MEMORY_STATUS, Callable
 from runtime.global_memory import GlobalMemory, libc
 from runtime.limits import MAX_CALLABLES
 from runtime.machine_code import LoadedObject
@@ -60,6 +60,8 @@ class Supervisor:
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
             pid, status = child
             index = self._children.pop(pid)
+            if os.waitstatus_to_exitcode(status) == OUT_OF_MEMORY_STATUS:
+                logs.logger().error("a process of the device ran out of memory", pid=pid)
             # A worker that exits by itself could not be set up, and nor could the next.
             if index == _AICPU or not os.WIFSIGNALED(status):
                 return False

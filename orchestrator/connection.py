@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 # A wait wakes this often, to notice a late signal, a dead supervisor or a deadlock.
 NAP_SECONDS = 0.05
 _SHUTDOWN_SECONDS = 0.5
-_CODE_BYTES = 1 << 30  # of the arena, beyond `gm_bytes`
+_CODE_BYTES = 1 << 28  # of the arena, beyond `gm_bytes`
 _serials = itertools.count(1)
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 

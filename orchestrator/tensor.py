@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from orchestrator.call_site import caller
+from orchestrator.dlpack import CPU_DEVICE, to_dlpack
 from orchestrator.storage import Allocation
 from runtime.errors import UsageError, invalid_args
 from runtime.limits import MAX_RANK
@@ -95,6 +96,15 @@ class Tensor:
         if copy is False:
             raise ValueError("a tensor in GM can only be copied to numpy")
         return np.asarray(self._allocation.transfers.read(self, caller()), dtype)
+
+    def __dlpack__(self, *, copy: bool | None = None, **_: Any) -> object:
+        """Always a copy: memory that tasks may change must not be shared."""
+        if copy is False:
+            raise BufferError("a tensor in GM can only be exported as a copy")
+        return to_dlpack(self._allocation.transfers.read(self, caller()))
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CPU_DEVICE
 
     def __len__(self) -> int:
         return len(self._view)

@@ -9,6 +9,7 @@ import numpy as np
 from orchestrator.call_site import CallSite, source_of
 from orchestrator.connection import Connection
 from orchestrator.diagnosis import Diagnosis
+from orchestrator.dlpack import from_dlpack
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.variants import Command
 from orchestrator.storage import Allocation, Storage
@@ -168,7 +169,7 @@ def _as_array(source: Any, dtype: np.dtype | None = None) -> np.ndarray:
     """The source as an array. With a `dtype`, one whose values that type can take."""
     try:
         if not isinstance(source, np.ndarray) and hasattr(source, "__dlpack__"):
-            source = np.from_dlpack(source)
+            source = from_dlpack(source)
         array = np.asarray(source)
         if dtype is None or np.can_cast(array.dtype, dtype):
             return array

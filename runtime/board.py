@@ -39,6 +39,7 @@ BARRIER_BROKEN, DEADLOCKED, CRASHED, UNWRITTEN_PREDICATE = range(5, 9)
 # `CoreStatus.waiting`. A core is STUCK once all its MIX partners have left or wait for each other.
 NOT_WAITING, AT_BARRIER, FOR_SIGNAL, IN_CLUSTER, STUCK = range(5)
 
+OUT_OF_MEMORY_STATUS = 12  # with which a process exits
 NO_SITE = -1
 NO_BLOCK = 1 << 30
 NEVER = 1 << 62

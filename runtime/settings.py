@@ -1,9 +1,11 @@
 """Chip profiles and device settings. A keyword beats a file, which beats the profile."""
 
+import contextlib
 import dataclasses
 import math
 import numbers
 import os
+import resource
 import tomllib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -86,8 +88,19 @@ def load_settings(
     # A worker hosts whole clusters, so any more workers than clusters would have no cores.
     workers = values.get("workers", min(len(os.sched_getaffinity(0)), 8))
     values["workers"] = min(workers, chip.clusters)
-    values.setdefault("gm_bytes", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    values.setdefault("gm_bytes", _available_memory())
     return Settings(chip=chip, **values)
+
+
+def _available_memory() -> int:
+    """The machine's memory, or less if this process's container or limits allow less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError, ValueError):  # with no limit, the file says "max"
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    for kind in (resource.RLIMIT_AS, resource.RLIMIT_FSIZE):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits.append(limit // 16)  # GM reserves four times its capacity, and needs company
+    return min(limits)
 
 
 def load_chip(platform: str) -> Chip:

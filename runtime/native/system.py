@@ -9,6 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from runtime.board import OUT_OF_MEMORY_STATUS
 from runtime.native.functions import external, native
 from runtime.native.pointers import WORD, address_of, on_stack
 from runtime.records import I32, I64, Record, record
@@ -27,7 +28,7 @@ class Timespec(Record):
 
 
 @external
-def abort() -> None: ...
+def _exit(status: I32) -> None: ...
 @external
 def calloc(count: int, size: int) -> int: ...
 @external
@@ -55,7 +56,7 @@ def allocate(size: int) -> int:
     """Zeroed private memory. With none left the process ends, which the host reports."""
     address = calloc(1, size)
     if not address:
-        abort()
+        _exit(OUT_OF_MEMORY_STATUS)
     return address
 
 
@@ -64,7 +65,7 @@ def reserve_pages(size: int) -> int:
     """Zeroed private pages that cost nothing until touched."""
     address = mmap(0, size, _READ_WRITE, _PRIVATE_PAGES, -1, 0)
     if address == -1:
-        abort()
+        _exit(OUT_OF_MEMORY_STATUS)
     return address
 
 

@@ -1,0 +1,116 @@
+"""Notebooks, other array libraries, and machines that are short of something."""
+
+import os
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.runtime.kernels import increment, raises
+
+NOTEBOOK = '''
+from IPython.core.interactiveshell import InteractiveShell
+
+shell = InteractiveShell.instance()
+KERNEL = """
+%env IGNORED=1
+@pl.kernel
+def poke(x: pl.InOut, i: int):
+    x[i] = step(x[i])
+"""
+for cell in [
+    "from aicore_sim import lang as pl; from orchestrator import Device",
+    "dev = Device(); x = dev.zeros(2)",
+    "@pl.func\\ndef step(v):\\n    return v + 1",
+    KERNEL,
+    "dev.submit(poke, x, 0); print('first', x.numpy())",
+    "@pl.func\\ndef step(v):\\n    return v + 10",
+    "dev.submit(poke, x, 0); print('new helper', x.numpy())",
+    KERNEL.replace("x[i] =", "x[i + 1] ="),
+    "dev.submit(poke, x, 0); await dev.wait_async(); print('new kernel', x.numpy())",
+    "dev.submit(poke, x, 1); dev.wait()",
+]:
+    shell.run_cell(cell, store_history=True)
+'''
+
+
+def python(code, *arguments, **environment):
+    command = [sys.executable, "-c", code, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    return result.stdout + result.stderr
+
+
+def test_kernels_can_be_defined_and_redefined_in_a_notebook(tmp_path):
+    output = python(NOTEBOOK, IPYTHONDIR=str(tmp_path))
+    for expected in (
+        "first [1. 0.]",
+        "new helper [11.  0.]",
+        "new kernel [11. 21.]",
+        "[out-of-bounds]",
+        "x[i + 1] = step(x[i])",
+    ):
+        assert expected in output
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, np.bool_, ml_dtypes.bfloat16])
+def test_tensors_pass_through_dlpack(device, dtype):
+    array = np.arange(12).reshape(3, 4).astype(dtype)
+    np.testing.assert_array_equal(
+        device.tensor(device.tensor(array).T).numpy(), array.T, strict=True
+    )
+
+
+def test_torch_tensors_go_in_and_out(device):
+    torch = pytest.importorskip("torch")
+    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.int32):
+        source = torch.arange(32).reshape(4, 8).to(dtype)
+        x = device.tensor(source.T)
+        device.submit(increment, x)
+        assert torch.equal(torch.from_dlpack(x), source.T + 1)
+        x.copy_from(source.T * 2)
+        assert torch.equal(torch.from_dlpack(x.T), source * 2)
+    with raises("invalid-args", "detach"):
+        device.tensor(torch.ones(3, requires_grad=True))
+
+
+LIMITED = """
+import resource, sys
+resource.setrlimit(getattr(resource, sys.argv[1]), (int(sys.argv[2]),) * 2)
+from orchestrator.cli import main
+print("status", main(["run", "vector_example"]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "expected"),
+    [
+        ("RLIMIT_AS", 8 << 30, "status 0"),
+        ("RLIMIT_AS", 1 << 30, "[out-of-memory]"),
+        ("RLIMIT_FSIZE", 1 << 20, "[out-of-memory]"),
+    ],
+)
+def test_a_low_limit_works_or_is_named(limit, value, expected):
+    output = python(LIMITED, limit, str(value), OPENBLAS_NUM_THREADS="1")
+    assert expected in output
+    assert "Traceback" not in output
+
+
+FULL_DISK = """
+import os, resource
+from runtime import disk_cache
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+disk_cache.store("name", bytes(1000))
+print(disk_cache.fetch("name"), os.listdir(disk_cache.folder()))
+"""
+
+
+def test_a_write_that_fails_half_way_leaves_nothing_in_the_cache(tmp_path):
+    assert python(FULL_DISK, RINGSIDE_CACHE_DIR=str(tmp_path)) == "None []\n"
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
+    (tmp_path / "file").touch()
+    output = python(LIMITED, "RLIMIT_CORE", "0", RINGSIDE_CACHE_DIR=str(tmp_path / "file/cache"))
+    assert "status 0" in output
