@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench soak
 
 demo: .venv/.installed
 	$(BIN)/python -m orchestrator run vector_example
@@ -17,6 +17,9 @@ lint: .venv/.dev-installed
 # Without these two variables OpenBLAS picks its best kernel, so numpy is a fair baseline.
 bench: .venv/.dev-installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ONLY)
+
+soak: .venv/.dev-installed
+	$(BIN)/python -m pytest -v --durations=0 tests/soak.py
 
 # Compose checks docker/compose.yaml. Without it, those tests are skipped.
 .venv/compose: | .venv/.installed

@@ -15,12 +15,11 @@ from runtime import machine_code
 from runtime.native.functions import DEFINED, EXTERNAL_SYMBOLS, Function, c_type
 
 
-def build(module_name: str) -> bytes:
+def build(module_name: str, machine: llvm.TargetMachine) -> bytes:
     importlib.import_module(module_name)
     for function in DEFINED:
         # numba links what it compiles, to call it, which we never do. Any address will serve.
         llvm.add_symbol(function.symbol, 1)
-    machine = machine_code.target_machine(3)
     linked = llvm.parse_assembly("")
     linked.triple, linked.data_layout = machine.triple, str(machine.target_data)
     for function in DEFINED:
@@ -78,4 +77,4 @@ def _start(function: Function) -> tuple[Any, Any]:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(build(sys.argv[1]))
+    sys.stdout.buffer.write(build(sys.argv[1], machine_code.target_machine(3)))
