@@ -82,8 +82,10 @@ def escaped(text: str) -> str:
 
 
 class Builder:
-    def __init__(self, kernel: Kernel, settings: Settings) -> None:
+    def __init__(self, kernel: Kernel, settings: Settings, seat: ir.Seat | None = None) -> None:
         self.kernel = kernel
+        self.seat = seat
+        self.constant_names: dict[int, str] = {}  # by `id`, for messages
         self.settings = settings
         self.place = ir.Place(kernel.source)
         self.whole_kernel = ir.Region()

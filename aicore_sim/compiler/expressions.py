@@ -226,6 +226,8 @@ class ExpressionReader:
         if any(keyword.arg is None for keyword in node.keywords):
             raise self.unsupported("`**` in a call")
         keywords = {str(keyword.arg): self.read(keyword.value) for keyword in node.keywords}
+        if inspect.ismethod(function) and function.__func__ in SPELLINGS:
+            arguments, function = (function.__self__, *arguments), function.__func__
         if isinstance(function, Func):
             bound = self._bind(function.function, name, arguments, keywords)
             return self.call_helper(function, bound)

@@ -57,7 +57,7 @@ class Forwarding:
 
 def _leaves_gm_alone(op: ir.Op) -> bool:
     instruction = op.instruction
-    if instruction.gm not in (None, "read") or instruction.waits_for_blocks:
+    if instruction.gm not in (None, "read") or instruction.orders_cores:
         return False
     return instruction.mnemonic == "check" or (bool(op.result) and instruction.mnemonic != "assign")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from aicore_sim import abi
 from aicore_sim.compiler import ir
-from aicore_sim.compiler.element_types import BOOL, I64, U8, U64, UNSIGNED, DType
+from aicore_sim.compiler.element_types import BOOL, I64, I128, U8, U64, UNSIGNED, DType
 from aicore_sim.compiler.llvm_text import Function, Reg
 from aicore_sim.compiler.lowering import VECTOR_BYTES, Lowering, offset_of
 from runtime.records import CACHE_LINE
@@ -22,7 +22,13 @@ class Elements:
         self._lowering, self._op, self._code = lowering, op, lowering.code
         view = self._view = op.view
         tensor = view.tensor
-        strides = [lowering.descriptor(tensor, "strides", axis) for axis in range(len(view.first))]
+        strides = [
+            lowering.descriptor(tensor, "strides", axis) for axis in range(len(tensor.shape))
+        ]
+        self._shadow = lowering.descriptor(tensor, "shadow")
+        if view.ranks_away is not None:
+            strides.append(lowering.descriptor(tensor, "peer_stride") / view.dtype.size)
+            self._shadow = lowering.reg(view.ranks_away).equals(0).select(self._shadow, 0)
         self._offset = lowering.descriptor(tensor, "origin")
         for index, stride in zip(view.first, strides, strict=True):
             self._offset += lowering.reg(index) * stride
@@ -34,7 +40,6 @@ class Elements:
             else strides[axis.along] * axis.step
             for axis in view.axes
         ]
-        self._shadow = lowering.descriptor(tensor, "shadow")
 
     def check_written(self) -> None:
         if self._lowering.settings.checks != "all" or self._op.place.allows("uninitialized"):
@@ -50,7 +55,7 @@ class Elements:
 
     def _report_unwritten(self) -> None:
         code, view, lowering = self._code, self._view, self._lowering
-        element = [lowering.reg(index) for index in view.first]
+        element = [lowering.reg(index) for index in view.first[: len(view.tensor.shape)]]
         if view.axes:
             block = (self._shadow + self._offset, *self.counts, *self.strides)
             packed = code.call_shared("first_unwritten", _first_unwritten, *block)
@@ -212,13 +217,26 @@ def _first_unwritten(
             code.leave(f"ret {row << 32 | column}")
 
 
-def update_atomically(address: Reg, dtype: DType, update: Callable[[Reg], Reg]) -> Reg:
-    """Replace one element by `update(element)`, atomically across processes. Returns the old."""
-    code, word = address.code, UNSIGNED[dtype.bits]
+def widest_atomic(code: Function) -> int:
+    """The most bytes that the processor can compare and exchange at once."""
+    return 8 if code.module.features.isdisjoint(("cx16", "aarch64")) else 16
+
+
+def update_atomically(
+    address: Reg, dtype: DType, update: Callable[[Reg], Reg], lanes: int = 1
+) -> Reg:
+    """Replace aligned elements by `update(elements)`, atomically across processes.
+
+    Returns the old.
+    """
+    code, bits = address.code, dtype.bits * lanes
+    word = UNSIGNED.get(bits, I128)
     again = code.label()
     code.begin(again)
-    old = code.load_atomic(address, word)
-    new = update(old.view(dtype)).bits()
+    # This is only a guess, which the exchange checks. So a torn one does no harm.
+    text = f"load volatile i{bits}, {code.pointer(address)}, align {bits // 8}"
+    old = code.value(word, 1, text)
+    new = update(old.view(dtype)).view(word)
     outcome = code.instruction(f"cmpxchg {code.pointer(address)}, {old}, {new} monotonic monotonic")
     code.jump_if(~code.value(BOOL, 1, f"extractvalue {{{old.type}, i1}} {outcome}, 1"), again)
     return old.view(dtype)

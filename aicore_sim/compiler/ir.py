@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from aicore_sim.compiled import ParameterKind, TensorSpec
 from aicore_sim.compiler.element_types import BY_NAME, DType
-from aicore_sim.lang import Kernel, Pipe
+from aicore_sim.lang import Fifo, Kernel, Mix, Pipe
 from runtime.errors import SourceLine
 from runtime.records import round_up
 
@@ -143,7 +143,10 @@ class View:
 
     def __init__(self, tensor: Tensor, first: tuple[Index, ...], axes: tuple[Axis, ...]) -> None:
         self.tensor = tensor
-        self.first = first  # an index for each of the tensor's axes
+        # An index for each of the tensor's axes. After `pl.peer` there is one more, as if the
+        # ranks' copies were a further axis with this rank's at 0.
+        self.first = first
+        self.ranks_away = first[-1] if len(first) > len(tensor.shape) else None
         self.axes = axes
         self.dtype = tensor.dtype
         self.shape = tuple(axis.extent for axis in axes)
@@ -213,6 +216,14 @@ class Exit:
 
 
 Block: TypeAlias = list[Op | If | Loop | Region | Exit]
+
+
+class Seat(NamedTuple):
+    """What a kernel knows of the MIX task that it is part of."""
+
+    task: Mix
+    place: int  # `CoreContext.place`
+    ragged: frozenset[Fifo]  # those whose tiles may be valid only in part
 
 
 class Program(NamedTuple):

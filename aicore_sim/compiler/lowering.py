@@ -44,15 +44,10 @@ def _stays_in_window(op: ir.Op, window: ir.Window) -> bool:
 
 class Lowering:
     def __init__(self, program: ir.Program, settings: Settings, features: frozenset[str]) -> None:
-        self.program = program
         self.settings = settings
         self.code = Function(Module(features), abi.KERNEL_ENTRY, 1, exported=True)
         self.sites: list[Site] = []
-        cached = [op for op in ir.operations(program.body) if op.instruction.cached]
-        # The tensors that are reached through the data cache, and whether to write them.
-        self.cached_tensors = dict.fromkeys((op.view.tensor for op in cached), False)
-        self.cached_tensors.update((op.view.tensor, True) for op in cached if not op.result)
-        self.forwarding = Forwarding(program)
+        self.turn_to(program)
         # The address and pitch of each tile that may lie in GM instead of on the chip.
         self.forwarded: dict[ir.Storage, tuple[Reg, Reg]] = {}
         self._values: dict[ir.Value, Reg] = {}
@@ -61,13 +56,24 @@ class Lowering:
         self._invariants: dict[tuple[str, int], Reg] = {}
         self.core = self.argument(abi.CORE_CONTEXT_SLOT)
 
+    def turn_to(self, program: ir.Program) -> None:
+        self.program = program
+        cached = [op for op in ir.operations(program.body) if op.instruction.cached]
+        # The tensors that are reached through the data cache, and whether to write them.
+        self.cached_tensors = dict.fromkeys((op.view.tensor for op in cached), False)
+        self.cached_tensors.update((op.view.tensor, True) for op in cached if not op.result)
+        self.forwarding = Forwarding(program)
+
     def text(self) -> str:
         """The whole kernel."""
+        self.body()
+        self.code.line("ret void")
+        return self.code.module.text()
+
+    def body(self) -> None:
         self.block(self.program.body)
         if any(self.cached_tensors.values()):
             self.service(abi.CACHE_WRITE_BACK)
-        self.code.line("ret void")
-        return self.code.module.text()
 
     def block(self, block: ir.Block) -> None:
         for node in block:
@@ -164,6 +170,12 @@ class Lowering:
         self.sites.append(Site(kind, place.source, template, place.calls))
         return self.code.constant(len(self.sites) - 1)
 
+    def set_fault_values(self, values: Sequence[Reg]) -> None:
+        assert len(values) <= abi.FAULT_VALUES
+        first = offset_of(abi.CoreContext, "fault_values")
+        for number, value in enumerate(values):
+            self.code.store(self.core + (first + number * 8), value)
+
     def fail(
         self,
         place: ir.Place,
@@ -172,10 +184,7 @@ class Lowering:
         values: Sequence[Reg],
         service: str = abi.FAIL,
     ) -> None:
-        assert len(values) <= abi.FAULT_VALUES
-        first = offset_of(abi.CoreContext, "fault_values")
-        for number, value in enumerate(values):
-            self.code.store(self.core + (first + number * 8), value)
+        self.set_fault_values(values)
         self.service(service, self.site(place, kind, template))
         self.code.leave("unreachable")
 

@@ -11,17 +11,17 @@ import numpy as np
 
 from aicore_sim import abi
 from aicore_sim.compiled import TENSOR_KINDS, Capture, CompiledKernel, TensorUse
-from aicore_sim.compiler import ir
+from aicore_sim.compiler import cluster, ir
 from aicore_sim.compiler.builder import Builder
 from aicore_sim.compiler.element_types import BY_NAME
 from aicore_sim.compiler.instructions import buffers, launch
 from aicore_sim.compiler.lowering import Lowering
-from aicore_sim.compiler.resources import plan_resources
+from aicore_sim.compiler.resources import plan_cluster_resources, plan_resources
 from aicore_sim.compiler.simt.lowering import SimtLowering
 from aicore_sim.compiler.simt.reader import SimtBuilder, SimtReader
 from aicore_sim.compiler.statements import FunctionReader
 from aicore_sim.compiler.surroundings import Surroundings
-from aicore_sim.lang import Kernel
+from aicore_sim.lang import Fifo, Kernel, Mix
 from runtime import disk_cache, machine_code
 from runtime.errors import invalid_args
 from runtime.settings import Settings
@@ -34,48 +34,89 @@ def compile_kernel(kernel: Kernel, arguments: Sequence[Any], settings: Settings)
     each run-time scalar.
     """
     try:
-        program, captures = read_kernel(kernel, arguments, settings)
-        resources = plan_resources(program, settings)
-        lowering = (SimtLowering if kernel.is_simt else Lowering)(
-            program, settings, _host_features()
-        )
+        lowering: Lowering
+        if isinstance(kernel, Mix):
+            parts, captures = read_parts(kernel, arguments, settings)
+            programs = list(parts.values())
+            resources = plan_cluster_resources(programs, settings)
+            lowering = cluster.ClusterLowering(parts, settings, _host_features())
+        else:
+            program, captures = read_kernel(kernel, arguments, settings)
+            programs, resources = [program], plan_resources(program, settings)
+            lowering = (SimtLowering if kernel.is_simt else Lowering)(
+                program, settings, _host_features()
+            )
         text = lowering.text()
     except RecursionError:
         raise kernel.error(
             "it nests too deeply to compile. Split its longest expression."
         ) from None
-    uses = (
-        TensorUse(
-            tuple(n if axis in t.fixed_axes else None for axis, n in enumerate(t.sample_shape)),
-            scalar_stores=lowering.cached_tensors.get(t, False),
-        )
-        for t in program.tensors
-    )
+    ops = [op for program in programs for op in ir.operations(program.body)]
+    cores = kernel.parts if isinstance(kernel, Mix) else ()
     return CompiledKernel(
         code=_object_code(text),
         metadata=resources.tlvs(),
         strings=resources.strings,
-        tensors=tuple(uses),
+        tensors=_tensor_uses(programs, ops),
         sites=tuple(lowering.sites),
-        sync_start=any(op.instruction.waits_for_blocks for op in ir.operations(program.body)),
+        sync_start=any(op.instruction.waits_for_blocks for op in ops),
+        cluster_parts=tuple(part.name if part else None for part in cores),
         captures=captures,
     )
 
 
+def _tensor_uses(programs: list[ir.Program], ops: list[ir.Op]) -> tuple[TensorUse, ...]:
+    tensors = [tensor for program in programs for tensor in program.tensors]
+    uses = []
+    for slot, shape in sorted({(tensor.slot, tensor.sample_shape) for tensor in tensors}):
+        own = [tensor for tensor in tensors if tensor.slot == slot]
+        fixed = {axis for tensor in own for axis in tensor.fixed_axes}
+        accesses = [op for op in ops if op.instruction.gm and op.view.tensor in own]
+        uses.append(
+            TensorUse(
+                tuple(n if axis in fixed else None for axis, n in enumerate(shape)),
+                scalar_stores=any(op.instruction.cached and not op.result for op in accesses),
+                signals_only={op.instruction.orders_cores for op in accesses} == {True},
+            )
+        )
+    return tuple(uses)
+
+
+def read_parts(
+    task: Mix, arguments: Sequence[Any], settings: Settings
+) -> tuple[dict[int, ir.Program], tuple[Capture, ...]]:
+    """`read_kernel` for each core of a MIX task, by its place."""
+    # What is pushed decides the valid region of what is popped, which may be pushed on in turn.
+    ragged = frozenset[Fifo]()
+    while True:
+        read = {
+            place: read_kernel(part, arguments, settings, ir.Seat(task, place, ragged))
+            for place, part in enumerate(task.parts)
+            if part
+        }
+        parts = {place: program for place, (program, _) in read.items()}
+        if (found := cluster.ragged_fifos(parts)) <= ragged:
+            cluster.connect(parts)
+            return parts, tuple(capture for _, captures in read.values() for capture in captures)
+        ragged |= found
+
+
 def read_kernel(
-    kernel: Kernel, arguments: Sequence[Any], settings: Settings
+    kernel: Kernel, arguments: Sequence[Any], settings: Settings, seat: ir.Seat | None = None
 ) -> tuple[ir.Program, tuple[Capture, ...]]:
     """The kernel's IR, before its tiles have addresses, and the constants that it took."""
-    b = (SimtBuilder if kernel.is_simt else Builder)(kernel, settings)
+    b = SimtBuilder(kernel, settings) if kernel.is_simt else Builder(kernel, settings, seat)
     surroundings = Surroundings(b)
     tensors: list[ir.Tensor] = []
     names: dict[str, Any] = {}
-    scalar_slot = sum(parameter.kind in TENSOR_KINDS for parameter in kernel.parameters)
-    for (name, kind), argument in zip(kernel.parameters, arguments, strict=True):
+    slots = _argument_slots(seat.task if seat else kernel)
+    positions = seat.task.positions[kernel] if seat else range(len(arguments))
+    for (name, kind), position in zip(kernel.parameters, positions, strict=True):
+        argument = arguments[position]
         if kind in TENSOR_KINDS:
             if argument.dtype.name not in BY_NAME:
                 raise b.error(f"`{name}` is {argument.dtype}, which kernels cannot work on.")
-            tensors.append(ir.Tensor(name, len(tensors), kind, argument))
+            tensors.append(ir.Tensor(name, slots[position], kind, argument))
             names[name] = launch.tensor_argument(b, tensors[-1])
         elif kind == "const":
             if not _is_const(argument):
@@ -85,14 +126,21 @@ def read_kernel(
                 )
             names[name] = surroundings.constant(argument, name)
         else:
-            names[name] = launch.scalar_argument(b, kind, scalar_slot)
-            scalar_slot += 1
+            names[name] = launch.scalar_argument(b, kind, slots[position])
     (SimtReader if kernel.is_simt else FunctionReader)(b, surroundings, kernel).read_body(names)
     buffers.write_in_place(b.whole_kernel.body)
     subroutines = b.subroutines.values() if isinstance(b, SimtBuilder) else ()
     return ir.Program(kernel, tensors, [b.whole_kernel, *subroutines]), tuple(
         surroundings.captures.values()
     )
+
+
+def _argument_slots(kernel: Kernel) -> dict[int, int]:
+    """By a parameter's position. A core is given the tensors first, and no constants."""
+    kinds = [parameter.kind for parameter in kernel.parameters]
+    passed = [position for position, kind in enumerate(kinds) if kind != "const"]
+    passed.sort(key=lambda position: kinds[position] not in TENSOR_KINDS)
+    return {position: slot for slot, position in enumerate(passed)}
 
 
 def _is_const(x: Any) -> bool:

@@ -73,6 +73,14 @@ def plan_resources(program: ir.Program, settings: Settings) -> Resources:
     return Resources(VfType.MIXED if indexed else plain, strings, string_bytes, capacity, used)
 
 
+def plan_cluster_resources(programs: list[ir.Program], settings: Settings) -> Resources:
+    """For a MIX task, whose one callable must serve the most demanding of its cores."""
+    plans = [plan_resources(program, settings) for program in programs]
+    ops = (op for program in programs for op in ir.operations(program.body))
+    strings = _place_strings([op for op in ops if op.instruction is PRINT])
+    return max(plans, key=lambda plan: (plan.vf_type, plan.used["UB"]))._replace(strings=strings)
+
+
 def _place_shared_arrays(program: ir.Program, capacity: int) -> int:
     kernel, top, lines = program.kernel, 0, []
     recursive: ir.Block = [region for region in program.body if isinstance(region, Subroutine)]

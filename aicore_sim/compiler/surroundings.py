@@ -92,6 +92,7 @@ class Surroundings:
         fixed = isinstance(value, types.ModuleType) and _library_of(value) in _LIBRARIES
         if not fixed:
             self.captures[id(holder), key] = Capture(holder, key, value)
+            self._b.constant_names[id(value)] = name
         return self.constant(value, name)
 
     def constant(self, value: Any, name: str) -> Any:

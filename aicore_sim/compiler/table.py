@@ -43,6 +43,7 @@ class Instruction:
     gm: Literal["read", "write", "update"] | None = None  # what it does to its view
     cached: bool = False  # it reaches GM through the data cache
     waits_for_blocks: bool = False
+    orders_cores: bool = False  # it signals another core, or waits for one
     # For an elementwise instruction: its result for any number of lanes, and for Python numbers.
     compute: Callable[..., Reg] | None = None
     fold: Callable[..., Any] | None = None

@@ -15,6 +15,7 @@ from aicore_sim.lang.arithmetic import (
     sqrt,
     transpose,
 )
+from aicore_sim.lang.cooperation import Fifo, Mix, aiv_lane, mix, notify, peer, wait
 from aicore_sim.lang.debugging import printf
 from aicore_sim.lang.definitions import Func, Kernel, func, kernel, simt
 from aicore_sim.lang.indexed import gather, scatter
@@ -68,16 +69,19 @@ from aicore_sim.lang.warps import (
 
 __all__ = [
     "Const",
+    "Fifo",
     "Func",
     "In",
     "InOut",
     "Kernel",
+    "Mix",
     "Out",
     "Pipe",
     "Tensor",
     "Tile",
     "abs",
     "activemask",
+    "aiv_lane",
     "all",
     "any",
     "atomic_add",
@@ -117,6 +121,9 @@ __all__ = [
     "matmul",
     "maximum",
     "minimum",
+    "mix",
+    "notify",
+    "peer",
     "pipe_barrier",
     "popc",
     "printf",
@@ -142,6 +149,7 @@ __all__ = [
     "threadfence",
     "threadfence_block",
     "transpose",
+    "wait",
     "wait_flag",
     "warp_size",
 ]

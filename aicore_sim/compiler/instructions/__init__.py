@@ -3,6 +3,7 @@
 from aicore_sim.compiler.instructions import (
     buffers,
     elementwise,
+    fifos,
     flags,
     indexed,
     launch,
@@ -12,12 +13,14 @@ from aicore_sim.compiler.instructions import (
     printing,
     reductions,
     scalars,
+    signals,
     views,
 )
 
 __all__ = [
     "buffers",
     "elementwise",
+    "fifos",
     "flags",
     "indexed",
     "launch",
@@ -27,5 +30,6 @@ __all__ = [
     "printing",
     "reductions",
     "scalars",
+    "signals",
     "views",
 ]

@@ -43,7 +43,7 @@ def _lower_sync_all(lowering: Lowering, op: ir.Op) -> None:
 ARGUMENT = Instruction("argument", Pipe.S, _lower_argument)
 EXTENT = Instruction("extent", Pipe.S, _lower_extent)
 POSITION = Instruction("position", Pipe.S, _lower_position)
-SYNCALL = Instruction("SYNCALL", Pipe.S, _lower_sync_all, waits_for_blocks=True)
+SYNCALL = Instruction("SYNCALL", Pipe.S, _lower_sync_all, waits_for_blocks=True, orders_cores=True)
 
 
 def scalar_argument(b: Builder, kind: str, slot: int) -> Any:

@@ -7,7 +7,7 @@ from aicore_sim import lang as pl
 from aicore_sim.compiler import ir, numerics
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import NUMBERS
-from aicore_sim.compiler.global_memory import Elements, update_atomically
+from aicore_sim.compiler.global_memory import Elements, update_atomically, widest_atomic
 from aicore_sim.compiler.instructions import views
 from aicore_sim.compiler.instructions.elementwise import TADD, TMAX, TMIN
 from aicore_sim.compiler.instructions.movement import fill
@@ -85,11 +85,24 @@ def _lower_atomic_store(lowering: Lowering, op: ir.Op) -> None:
     assert combine
     elements.bypass_cache()
     elements.check_written()
-    down, across = (stride * view.dtype.size for stride in elements.strides)
-    with lowering.over(tile.valid, 1) as (row, column):
-        value = _converted(lowering.read(tile, row, column, 1), view)
-        address = elements.address + row * down + column * across
-        update_atomically(address, view.dtype, lambda old: combine(op, old, value))
+    code, size, columns = lowering.code, view.dtype.size, lowering.reg(tile.valid[1])
+    down, across = (stride * size for stride in elements.strides)
+    most = widest_atomic(code) // size if tile.shape[1] > 1 else 1
+
+    def update(row: Reg, start: Reg | int, stop: Reg, lanes: int) -> None:
+        with code.loop(stop, lanes, start) as column:
+            values = _converted(lowering.read(tile, row, column, lanes), view)
+            address = elements.address + row * down + column * across
+            update_atomically(address, view.dtype, lambda old: combine(op, old, values), lanes)
+
+    # An exchange costs the same whatever its width, so the aligned middle of a row goes in words.
+    with code.loop(lowering.reg(tile.valid[0])) as row:
+        unaligned = (-(elements.address + row * down) & most * size - 1) / size
+        start = across.equals(size).select(numerics.minimum(unaligned, columns), columns)
+        stop = start + (columns - start & -most)
+        update(row, 0, start, 1)
+        update(row, start, stop, most)
+        update(row, stop, columns, 1)
     elements.mark_written()
 
 

@@ -117,7 +117,7 @@ def check_within_view(
 
 def check_in_tensor(b: Builder, view: ir.View) -> None:
     """The check that makes an access safe: every element of the view is one of the tensor's."""
-    tensor, rank = view.tensor, len(view.first)
+    tensor, rank = view.tensor, len(view.tensor.shape)
     inside = list(map(b.below, view.first, tensor.shape))
     for along, step, extent in view.axes:
         if along is not None and extent != 1:
@@ -132,7 +132,7 @@ def check_in_tensor(b: Builder, view: ir.View) -> None:
         "out-of-bounds",
         f"{what} outside `{tensor.name}`, whose shape is ({fields}{',' * (rank == 1)}). {remedy}",
         *view.shape,
-        *view.first,
+        *view.first[:rank],
         *tensor.shape,
     )
 
