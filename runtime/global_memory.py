@@ -22,10 +22,18 @@ ARENA_START = round_up(ctypes.sizeof(Board), mmap.PAGESIZE)
 DISCARD_BYTES = 32 << 20
 _MADV_POPULATE_WRITE = 23
 _MAP_FIXED = 0x10
+_MFD_CLOEXEC = 1
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def create_file(arena_bytes: int) -> int:
-    file = os.memfd_create("ringside-gm")
+    # Through libc, because conda's Pythons are built without `os.memfd_create`.
+    file: int = libc.memfd_create(b"ringside-gm", _MFD_CLOEXEC)
+    if file == -1:
+        raise _last_error()
     try:
         os.ftruncate(file, ARENA_START + 2 * arena_bytes)
     except OSError:
@@ -39,7 +47,7 @@ def _map(address: int | None, size: int, file: int) -> int:
     flags = mmap.MAP_SHARED | (0 if address is None else _MAP_FIXED)
     mapped: int = libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, file, 0)
     if mapped == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _last_error()
     libc.madvise(mapped, size, mmap.MADV_DONTDUMP)
     return mapped
 

@@ -13,6 +13,13 @@ class ObjectHead(Record):
 
 
 @record
+class FloatObject(Record):
+    references: I64
+    type: Object
+    bits: I64
+
+
+@record
 class NumpyArray(Record):
     """The start of `PyArrayObject`."""
 

@@ -5,7 +5,7 @@ half written, so threads, signal handlers and finalisers can never interleave wi
 """
 
 from orchestrator.launch import cpython as py
-from orchestrator.launch.cpython import NumpyArray, borrowed, type_of
+from orchestrator.launch.cpython import FloatObject, NumpyArray, borrowed, type_of
 from orchestrator.launch.layouts import (
     ANY,
     BOOL,
@@ -55,7 +55,9 @@ def enqueue(state_address: int, call: Array[I64], count: int) -> int:
     variant = at(Variant, py.PyLong_AsLongLong(variants))
     while variant:
         # Reading a captured attribute may run Python code, so it comes before anything else.
-        if variant.guard_count == py.PyTuple_Size(args) and _captures_hold(state, variant):
+        if variant.required <= py.PyTuple_Size(args) <= variant.guard_count and _captures_hold(
+            state, variant
+        ):
             if not _has_room(state):
                 return _new_reference(state.false)
             submission = at(Submission, state.ring + (state.submitted_bytes & state.ring_mask))
@@ -139,9 +141,20 @@ def _captures_hold(state: LaunchState, variant: Variant) -> bool:
 def _same(state: LaunchState, value: int, wanted: int) -> bool:
     if value == wanted:
         return True
-    # Only for these types does equality mean the same code: 0.0 == -0.0, and (1,) == (1.0,).
+    # Python's equality is too loose to mean the same code: 0.0 == -0.0, and (1,) == (1.0,).
     kind = type_of(wanted)
-    comparable = value != 0 and type_of(value) == kind and kind in (state.int_type, state.str_type)
+    if not value or type_of(value) != kind:
+        return False
+    if kind == state.float_type:
+        return at(FloatObject, value).bits == at(FloatObject, wanted).bits
+    if kind == state.tuple_type and py.PyTuple_Size(value) == py.PyTuple_Size(wanted):
+        for index in range(py.PyTuple_Size(wanted)):
+            if not _same(
+                state, py.PyTuple_GetItem(value, index), py.PyTuple_GetItem(wanted, index)
+            ):
+                return False
+        return True
+    comparable = kind in (state.int_type, state.str_type)
     return comparable and py.PyObject_RichCompareBool(value, wanted, _EQUAL) == 1
 
 
@@ -156,9 +169,10 @@ def _write_arguments(
         predicate = tensors_of(submission)[variant.tensor_count]
         if not _write_tensor(state, predicate, state.predicate, when):
             return False
-    tensors = scalars = 0
+    tensors, scalars, given = 0, 0, py.PyTuple_Size(args)
     for index in range(variant.guard_count):
-        guard, value = variant.guards[index], py.PyTuple_GetItem(args, index)
+        guard = variant.guards[index]
+        value = py.PyTuple_GetItem(args, index) if index < given else guard.default
         if guard.kind == TENSOR:
             accepted = _write_tensor(state, tensors_of(submission)[tensors], guard, value)
             tensors += 1

@@ -20,6 +20,7 @@ from runtime.board import MAX_AFTER
 from runtime.errors import CompileError, SourceLine, UsageError, invalid_args
 
 _METH_FASTCALL = 0x80
+_COMPILE_ATTEMPTS = 4  # another thread may change a captured value meanwhile
 _TASK_ID_MASK = (1 << TASK_ID_BITS) - 1
 
 
@@ -85,6 +86,7 @@ class Launcher:
             "view_name": "_view",
             "key_name": "_key",
             "int_type": int,
+            "float_type": float,
             "str_type": str,
             "tuple_type": tuple,
             "list_type": list,
@@ -123,12 +125,17 @@ class Launcher:
             blocks, threads = arguments.checked_shape(kernel, blocks, threads)
             after, count = self.checked_after(after), math.prod(blocks) if threads else blocks
             call = (kernel, args, frame, blocks, bool(sync_start), after, when, threads)
-            while not (task := self._when_room(*call)):
+            for _ in range(_COMPILE_ATTEMPTS):
+                if task := self._when_room(*call):
+                    return task
                 if when is not None:
                     arguments.check_predicate(self._connection, when)
                 # Checked again: another thread may have ended a scope, which no variant would mend.
                 self._compile(kernel, self._canonical(kernel, args), count, bool(sync_start))
-            return task
+            raise kernel.error(
+                "a value that it takes from its surroundings is different each time it is read. "
+                "Pass that value as an argument."
+            )
         except (CompileError, UsageError) as error:
             submitted = source_of((frame.f_code, frame.f_lasti)).quoted("submitted at")
             raise type(error)(error.kind, f"{error.message}\n{submitted}") from None

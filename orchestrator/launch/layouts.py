@@ -23,6 +23,7 @@ class Guard(Record):
     rank: I32  # or ANY
     shape: Annotated[Array[I64], Inline(MAX_RANK)]  # each an extent, or ANY
     constant: Object
+    default: Object  # for an argument that is left out
 
 
 @record
@@ -43,6 +44,7 @@ class Variant(Record):
     sync_start: I64
     is_simt: I64  # it is launched with `threads`
     core_count: I64  # the most blocks that can start together
+    required: I64  # arguments, since the last ones may have defaults
     guard_count: I64
     guards: Array[Guard]
     capture_count: I64
@@ -76,6 +78,7 @@ class LaunchState(Record):
     view_name: Object
     key_name: Object
     int_type: Object
+    float_type: Object
     str_type: Object
     tuple_type: Object
     list_type: Object

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from aicore_sim.compiled import TENSOR_KINDS, CompiledKernel, Site, TensorSpec
+from aicore_sim.compiled import TENSOR_KINDS, Capture, CompiledKernel, Site, TensorSpec
 from aicore_sim.lang import Kernel
 from orchestrator.connection import Connection
 from orchestrator.launch import loader
@@ -103,14 +103,17 @@ class Variants:
                 guards.append(Guard(kind=CONST, constant=id(spec)))
             else:
                 guards.append(Guard(kind=_SCALAR_KINDS[parameter.kind]))
-        self._kept += (specs, compiled.captures)
+        for guard, default in zip(guards[::-1], kernel.defaults[::-1], strict=False):
+            guard.default = id(default)
+        watched = [_watched(capture) for capture in compiled.captures]
+        self._kept += (specs, watched)
         variant = Variant(
             callable=self._load(kernel, compiled),
             sync_start=compiled.sync_start,
             is_simt=kernel.is_simt,
             core_count=self.core_count(kernel, compiled),
         )
-        captures = [CapturedValue(*map(id, capture)) for capture in compiled.captures]
+        captures = [CapturedValue(*map(id, capture)) for capture in watched]
         self._add(kernel, variant, guards, captures)
 
     def _load(self, kernel: Kernel, compiled: CompiledKernel) -> int:
@@ -140,9 +143,31 @@ class Variants:
         variant.captures, variant.capture_count = ctypes.addressof(capture_array), len(captures)
         variant.tensor_count = sum(guard.kind == TENSOR for guard in guards)
         variant.scalar_count = sum(guard.kind not in (TENSOR, CONST) for guard in guards)
+        variant.required = sum(not guard.default for guard in guards)
         variant.next = self.newest.get(kernel, 0)
         self._kept += (variant, guard_array, capture_array)
         self.newest[kernel] = ctypes.addressof(variant)
+
+
+class _Computed:
+    """Stands in for a property, which gives a new object each time even if its value stays."""
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+
+    @property
+    def value(self) -> Any:
+        holder, name, old = self._capture
+        new = getattr(holder, name)
+        same = type(new) is type(old) and (new == old or repr(new) == repr(old))
+        return old if same else new
+
+
+def _watched(capture: Capture) -> Capture:
+    holder, name, value = capture
+    if type(holder) is dict or getattr(holder, name) is value:
+        return capture
+    return Capture(_Computed(capture), "value", value)
 
 
 def _core_type(kernel: Kernel, compiled: CompiledKernel) -> int:

@@ -107,3 +107,51 @@ def test_single_elements_and_empty_views(device):
     device.submit(count, x[4:], x[1])
     device.submit(count, x[:2], x[3])
     assert x.numpy().tolist() == [0, 0, 0, 2]
+
+
+def test_constants_that_python_calls_equal_are_told_apart(device):
+    @pl.kernel
+    def describe(out: pl.Out, value: pl.Const):
+        out[0] = np.float32(1) / np.float32(value[0])
+        out[1] = len(str(value[0]))
+
+    out = device.empty(2)
+    for _ in range(2):
+        for value, expected in [
+            (0.0, [np.inf, 3]),
+            (-0.0, [-np.inf, 4]),
+            (1, [1, 1]),
+            (1.0, [1, 3]),
+        ]:
+            device.submit(describe, out, (value,))
+            assert out.numpy().tolist() == expected
+
+
+def test_captured_properties_are_followed_unless_they_never_settle(device):
+    class Options:
+        base = 1
+
+        @property
+        def amount(self):
+            return np.float32(self.base)
+
+        @property
+        def counter(self):
+            self.base += 1
+            return self.base + 0.5
+
+    options, x = Options(), device.zeros(8)
+
+    @pl.kernel
+    def add_amount(x: pl.InOut):
+        pl.store(x, pl.load(x) + options.amount)
+
+    @pl.kernel
+    def add_counter(x: pl.InOut):
+        pl.store(x, pl.load(x) + options.counter)
+
+    for options.base in (1, 1, 5):
+        device.submit(add_amount, x)
+    with raises("compile", "different each time"):
+        device.submit(add_counter, x)
+    assert (x.numpy() == 7).all()
