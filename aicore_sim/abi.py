@@ -68,6 +68,14 @@ SERVICES = (
     POLL_WARP,
 )
 
+# The functions of the C library that SIMT code may call, each for one float32 at a time.
+MATHS_SYMBOLS = (
+    *("sinf", "cosf", "tanf", "asinf", "acosf", "atanf", "atan2f", "hypotf"),
+    *("sinhf", "coshf", "tanhf", "asinhf", "acoshf", "atanhf", "erff", "erfcf", "lgammaf"),
+    *("exp2f", "expm1f", "logf", "log2f", "log10f", "log1pf", "powf", "cbrtf", "fmodf"),
+    "copysignf",
+)
+
 # The alignment of code in GM.
 SIMD_ALIGNMENT, SIMT_ALIGNMENT = 4, 16
 

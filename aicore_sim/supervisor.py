@@ -38,6 +38,9 @@ class Supervisor:
         self._children: dict[int, int] = {}  # pid: worker index
         for service in abi.SERVICES:
             llvm.add_symbol(service, self._worker_code.address(service))
+        libm = ctypes.CDLL("libm.so.6")
+        for symbol in abi.MATHS_SYMBOLS:
+            llvm.add_symbol(symbol, ctypes.cast(libm[symbol], ctypes.c_void_p).value)
 
     def run(self, lifeline: int) -> None:
         try:

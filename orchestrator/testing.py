@@ -37,6 +37,19 @@ def recorded_comparisons() -> Iterator[list[Comparison]]:
         _listeners.pop()
 
 
+@contextlib.contextmanager
+def expect_error(kind: str, mistake: str) -> Iterator[None]:
+    """Require the block to fail with this kind of error, and print it under the mistake's name."""
+    try:
+        yield
+    except RingsideError as error:
+        if error.kind != kind:
+            raise
+        print(f"{mistake}:\n{error}\n")
+    else:
+        raise MismatchError("mismatch", f"{mistake}: `{kind}` was expected, but nothing failed.")
+
+
 def assert_close(
     tensor: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None
 ) -> None:

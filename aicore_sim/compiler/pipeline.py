@@ -186,4 +186,4 @@ def generate_code(text: str, machine: llvm.TargetMachine) -> bytes:
     passes.add_simplify_cfg_pass()
     passes.add_global_dead_code_eliminate_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return machine_code.emit_object(module, machine, abi.SERVICES)
+    return machine_code.emit_object(module, machine, (*abi.SERVICES, *abi.MATHS_SYMBOLS))

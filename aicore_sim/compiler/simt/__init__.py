@@ -6,9 +6,9 @@ nodes, reader           what SIMT adds to the IR, and reading recursion into it
 stacks                  the frames of both stacks, and their checks
 uniformity              the values that are the same in every lane, and so need no vector
 lowering                control flow under a mask
-threads, memory, warps  the instructions
+the others              the instructions
 """
 
-from aicore_sim.compiler.simt import memory, threads, warps
+from aicore_sim.compiler.simt import maths, memory, threads, warps
 
-__all__ = ["memory", "threads", "warps"]
+__all__ = ["maths", "memory", "threads", "warps"]

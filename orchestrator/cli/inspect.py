@@ -1,0 +1,58 @@
+"""`python -m orchestrator inspect FILE:KERNEL`."""
+
+import argparse
+import sys
+import traceback
+
+from orchestrator.cli import FAILED, BadUsage
+from orchestrator.cli.device_options import add_device_options, settings_from
+from orchestrator.examples import find_program
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("kernel", metavar="FILE:KERNEL", help="FILE may be an example's name")
+    parser.add_argument(
+        "--arg",
+        action="append",
+        default=[],
+        dest="given",
+        metavar="NAME=VALUE",
+        help="a tensor, as x=float16[64,128], or a constant, as n=16. Without any, the file's "
+        "main(dev) runs until it submits the kernel",
+    )
+    add_device_options(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    from aicore_sim.lang import Kernel
+    from orchestrator.inspection import arguments, report
+    from orchestrator.program import load_program
+    from runtime.errors import RingsideError, UsageError
+    from runtime.settings import load_settings
+
+    file, _, name = options.kernel.rpartition(":")
+    if not file:
+        raise BadUsage(f"{options.kernel!r} is not FILE:KERNEL")
+    try:
+        path = find_program(file)
+        settings = load_settings(options.platform, options.config, **settings_from(options))
+    except (LookupError, UsageError) as error:
+        raise BadUsage(error) from None
+    sys.argv = [str(path), *options.program_arguments]
+    try:
+        module = load_program(path)
+        kernels = {key: x for key, x in vars(module).items() if isinstance(x, Kernel)}
+        if name not in kernels:
+            raise BadUsage(f"{file} has no kernel `{name}`; it has {', '.join(kernels) or 'none'}")
+        specs, origin = arguments.find(kernels[name], module, options.given, settings)
+        print(report.heading(kernels[name], specs, origin, settings), flush=True)
+        print(report.sections(kernels[name], specs, settings))
+    except BadUsage:
+        raise
+    except RingsideError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return FAILED
+    except Exception:
+        traceback.print_exc()
+        return FAILED
+    return 0

@@ -1,0 +1,1 @@
+"""What `inspect` does: find `arguments` to compile a kernel for, and write the `report`."""
