@@ -79,8 +79,9 @@ MATHS_SYMBOLS = (
 # The alignment of code in GM.
 SIMD_ALIGNMENT, SIMT_ALIGNMENT = 4, 16
 
-# The data cache is direct-mapped. Line `address // CACHE_LINE` has the slot
-# `(line ^ line >> CACHE_SLOT_BITS) % CACHE_SLOTS`, so that aligned tensors rarely collide.
+# The data cache is direct-mapped. The slot of line `address // CACHE_LINE` is the top bits of
+# `line * CACHE_HASH`, so that tensors a power of two apart do not collide at every access.
+CACHE_HASH = 0x61C8864680B583EB  # 2^64 over the golden ratio squared
 CACHE_SLOT_BITS = 9
 CACHE_SLOTS = 1 << CACHE_SLOT_BITS
 

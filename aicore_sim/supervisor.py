@@ -19,7 +19,8 @@ import llvmlite.binding as llvm
 from aicore_sim import abi, metadata
 from runtime import logs
 from runtime.board import OUT_OF_MEMORY_STATUS, Callable
-from runtime.global_memory import GlobalMemory, libc
+from runtime.global_memory import GlobalMemory
+from runtime.libc import libc
 from runtime.limits import MAX_CALLABLES
 from runtime.machine_code import LoadedObject
 

@@ -25,7 +25,7 @@ from runtime.board import (
     Failure,
 )
 from runtime.errors import DeviceLostError, UsageError, format_bytes, invalid_args
-from runtime.global_memory import ARENA_START, GlobalMemory
+from runtime.global_memory import ARENA_START, HUGE_PAGE, GlobalMemory
 from runtime.machine_code import LoadedObject
 from runtime.processes import start_module
 from runtime.records import CACHE_LINE, fields, round_up
@@ -64,7 +64,7 @@ class Connection:
         self.printer: Printer | None = None  # once a kernel that prints is loaded
         self._closed_because = "the device is closed"
         # Twice the capacity, so that gaps between buffers do not make a device look full.
-        arena_bytes = round_up(2 * settings.gm_bytes, 1 << 20) + _CODE_BYTES
+        arena_bytes = round_up(2 * settings.gm_bytes, HUGE_PAGE) + _CODE_BYTES
         self.allocator = Allocator(ARENA_START, ARENA_START + arena_bytes)
         self.state = LaunchState(serial=new_serial(), open=True)
         self._start_processes(arena_bytes)

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import itertools
 import operator
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -90,11 +91,9 @@ class Graph:
     ) -> None:
         self._records, self._arguments, self._temporaries = records, arguments, heap
         self._task_count = tasks
-
-    def __del__(self) -> None:
-        # The AICPU is told at the next recording, as a finaliser must not submit.
-        if self._records is not None:
-            self._discarded.append(self._records)
+        # The AICPU is told at the next recording, as a finaliser must not submit. Held from here,
+        # the records outlive the graph even when it is collected as part of a cycle.
+        weakref.finalize(self, self._discarded.append, records)
 
     def replay(
         self, swap: Mapping[Tensor, Tensor] | None = None, *, after: Iterable[Task] | Task = ()

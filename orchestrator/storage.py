@@ -13,7 +13,7 @@ from orchestrator.connection import Connection
 from runtime.board import BUFFER_INDEX_BITS
 from runtime.dtypes import dtype_code
 from runtime.errors import UsageError, format_bytes, invalid_args
-from runtime.global_memory import DISCARD_BYTES
+from runtime.global_memory import DISCARD_BYTES, EAGER_BYTES, HUGE_PAGE
 from runtime.heap import WARM_HEAP_BYTES, Block, HeapRing, RecordedHeap
 from runtime.limits import MAX_BUFFERS, MAX_SCOPE_DEPTH
 from runtime.records import CACHE_LINE, round_up
@@ -192,6 +192,7 @@ class Storage:
     def _collect_dropped(self) -> None:
         while self._dropped:
             block = self._dropped.popleft()
+            self._buffers[block.buffer].key = 0  # in case a finaliser brought a tensor back
             self._dropped_ring.add([block], block.size, self._connection.state.submitted)
 
     def _allocate(self, size: int, elements: int, pitch: int, dtype: np.dtype) -> Allocation:
@@ -217,6 +218,8 @@ class Storage:
         if offset is None:
             return None
         self.used_bytes += size
+        if HUGE_PAGE <= size <= EAGER_BYTES:
+            self._connection.memory.prefault(offset, size)
         return Block(self._new_index(), offset, size)
 
     def _new_index(self) -> int:

@@ -17,10 +17,9 @@ from orchestrator.tensor import Tensor
 from runtime.board import RENEW_FILLED, RENEW_UNCHECKED, RENEW_UNWRITTEN
 from runtime.dtypes import DTYPE_CODES, as_dtype
 from runtime.errors import UsageError, invalid_args
+from runtime.global_memory import EAGER_BYTES
 from runtime.limits import MAX_ELEMENTS, MAX_RANK
 from runtime.shadow_states import UNWRITTEN, WRITTEN
-
-_PREFAULT_BYTES = 1 << 20
 
 
 class Transfers:
@@ -103,7 +102,7 @@ class Transfers:
 
     def _copy(self, tensor: Tensor, array: np.ndarray) -> None:
         block = tensor._allocation.block
-        if tensor._view.nbytes >= max(_PREFAULT_BYTES, block.size // 2):
+        if block.size > EAGER_BYTES and tensor._view.nbytes >= block.size // 2:
             self._memory.prefault(block.offset, block.size)
         tensor._view[...] = array
 

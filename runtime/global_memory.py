@@ -9,47 +9,27 @@ import os
 import weakref
 
 from runtime.board import Board
+from runtime.libc import checked, libc, memory_file
 from runtime.records import round_up
 
-libc = ctypes.CDLL(None, use_errno=True)
-libc.mmap.restype = ctypes.c_ssize_t
-libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
-ARENA_START = round_up(ctypes.sizeof(Board), mmap.PAGESIZE)
+HUGE_PAGE = 2 << 20
+ARENA_START = round_up(ctypes.sizeof(Board), HUGE_PAGE)
 # Smaller ranges keep their pages, since a warm page is twenty times quicker to use than a new one.
 DISCARD_BYTES = 32 << 20
-_MADV_POPULATE_WRITE = 23
-_MAP_FIXED = 0x10
-_MFD_CLOEXEC = 1
-
-
-def _last_error() -> OSError:
-    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+# Larger buffers get their pages only when touched, as they may be used in part.
+EAGER_BYTES = 256 << 20
+_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
 
 def create_file(arena_bytes: int) -> int:
-    # Through libc, because conda's Pythons are built without `os.memfd_create`.
-    file: int = libc.memfd_create(b"ringside-gm", _MFD_CLOEXEC)
-    if file == -1:
-        raise _last_error()
+    file = memory_file("ringside-gm")
     try:
         os.ftruncate(file, ARENA_START + 2 * arena_bytes)
     except OSError:
         os.close(file)
         raise
     return file
-
-
-def _map(address: int | None, size: int, file: int) -> int:
-    # Python's mmap would keep a descriptor open for as long as any tensor exists.
-    flags = mmap.MAP_SHARED | (0 if address is None else _MAP_FIXED)
-    mapped: int = libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, file, 0)
-    if mapped == -1:
-        raise _last_error()
-    libc.madvise(mapped, size, mmap.MADV_DONTDUMP)
-    return mapped
 
 
 class GlobalMemory:
@@ -61,13 +41,19 @@ class GlobalMemory:
 
     def __init__(self, file: int, leader_file: int | None = None) -> None:
         self.size = os.fstat(file).st_size
-        mapped = self.size if leader_file is None else 2 * self.size
-        self.address = _map(None, mapped, file)
+        files = [file] if leader_file is None else [file, leader_file]
+        mapped = self.size * len(files)
+        # Python's mmap cannot align a mapping for huge pages, or place two side by side.
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        reserved = checked(libc.mmap(None, mapped + HUGE_PAGE, 0, flags, -1, 0))
+        self.address = round_up(reserved, HUGE_PAGE)
         self.bytes = (ctypes.c_uint8 * mapped).from_address(self.address)
+        weakref.finalize(self.bytes, libc.munmap, reserved, mapped + HUGE_PAGE).atexit = False
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        for number, each in enumerate(files):
+            checked(libc.mmap(self.address + number * self.size, self.size, access, flags, each, 0))
+        libc.madvise(self.address, mapped, mmap.MADV_DONTDUMP)
         self.board = Board.from_buffer(self.bytes)
-        weakref.finalize(self.bytes, libc.munmap, self.address, mapped).atexit = False
-        if leader_file is not None:
-            _map(self.address + self.size, self.size, leader_file)
 
     def read(self, offset: int, size: int) -> bytes:
         return ctypes.string_at(self.address + offset, size)
@@ -76,7 +62,9 @@ class GlobalMemory:
         ctypes.memmove(self.address + offset, content, len(content))
 
     def zero(self, offset: int, size: int) -> None:
-        if size < DISCARD_BYTES:
+        if size <= EAGER_BYTES:
+            if size >= HUGE_PAGE:
+                self.prefault(offset, size)
             ctypes.memset(self.address + offset, 0, size)
         else:
             self.discard(offset, size)
@@ -91,6 +79,12 @@ class GlobalMemory:
         ctypes.memset(self.address + last, 0, end - last)
 
     def prefault(self, offset: int, size: int) -> None:
-        """A hint before a large write: one call is quicker than a fault for each page."""
-        start = offset - offset % mmap.PAGESIZE
-        libc.madvise(self.address + start, offset + size - start, _MADV_POPULATE_WRITE)
+        """A hint before a large range is used. Huge pages come ten times quicker than small ones.
+
+        Asking for them works where shared memory gets none by itself, from Linux 6.1 on.
+        """
+        first, last = round_up(offset, HUGE_PAGE), (offset + size) // HUGE_PAGE * HUGE_PAGE
+        for start in range(first, last, HUGE_PAGE):
+            self.bytes[start]  # a range with no page at all is not collapsed
+        if first < last and libc.madvise(self.address + first, last - first, _MADV_COLLAPSE):
+            libc.madvise(self.address + first, last - first, _MADV_POPULATE_WRITE)

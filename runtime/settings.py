@@ -100,7 +100,7 @@ def _available_memory() -> int:
     for kind in (resource.RLIMIT_AS, resource.RLIMIT_FSIZE):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             limits.append(limit // 16)  # GM reserves four times its capacity, and needs company
-    return min(limits)
+    return min(limits) >> 20 << 20
 
 
 def load_chip(platform: str) -> Chip:

@@ -121,7 +121,7 @@ class Elements:
         """Bring the element's line in. Returns where the element and the line's dirty bits are."""
         code, cache = self._code, self._lowering.core_field("cache")
         line = self.address.to(U64) >> CACHE_LINE.bit_length() - 1
-        slot = ((line ^ line >> abi.CACHE_SLOT_BITS) & abi.CACHE_SLOTS - 1).to(I64)
+        slot = (line * abi.CACHE_HASH >> 64 - abi.CACHE_SLOT_BITS).to(I64)
         tag = code.load(cache + slot * 8 + offset_of(abi.DataCache, "tags"), U64)
         with code.when(tag.differs(line), rarely=True):
             self._lowering.service(abi.CACHE_FILL, self.address)

@@ -4,7 +4,7 @@ The chip writes back whole lines. We write back only the bytes that were stored,
 which share a line cannot erase each other's values by an accident of timing.
 """
 
-from aicore_sim.abi import CACHE_SLOT_BITS, CACHE_SLOTS, CoreContext, DataCache
+from aicore_sim.abi import CACHE_HASH, CACHE_SLOT_BITS, CACHE_SLOTS, CoreContext, DataCache
 from runtime.native.functions import export, native
 from runtime.native.pointers import address_of, bytes_at
 from runtime.native.system import memcpy
@@ -15,7 +15,7 @@ from runtime.records import CACHE_LINE
 def core_cache_fill(core: CoreContext, address: int) -> None:
     cache = core.cache
     line = address // CACHE_LINE
-    slot = (line ^ line >> CACHE_SLOT_BITS) % CACHE_SLOTS
+    slot = (line * CACHE_HASH >> 64 - CACHE_SLOT_BITS) % CACHE_SLOTS
     if cache.tags[slot]:
         _write_back(cache, slot)
     else:

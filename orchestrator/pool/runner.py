@@ -28,6 +28,7 @@ from orchestrator.jobs.supervisor import Supervisor
 from orchestrator.pool import protocol, spare
 from orchestrator.pool.protocol import Message, Submission, failure
 from runtime.errors import format_bytes
+from runtime.libc import memory_file
 
 # The time given to the files that were sent. Their real one is too coarse to show a quick change.
 _SENT_TIME = 1_000_000_000
@@ -65,7 +66,7 @@ def main() -> int:
 def _become_runner(warm: bool, control: int, stdout: int, stderr: int) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.adopt_orphans()
-    mark, (started, start), error = processes.new_mark(), os.pipe(), os.memfd_create("error")
+    mark, (started, start), error = processes.new_mark(), os.pipe(), memory_file("error")
     if (pid := os.fork()) == 0:
         processes.wear_mark(mark)
         os.setsid()

@@ -23,7 +23,7 @@ from orchestrator.pool import protocol
 from orchestrator.pool.protocol import Submission
 from orchestrator.program import open_and_run
 from runtime.errors import DeviceLostError, RingsideError, invalid_args
-from runtime.global_memory import libc
+from runtime.libc import libc
 from runtime.settings import load_settings
 
 _OUR_THREADS = {"MainThread", "overrun"}

@@ -210,6 +210,7 @@ def test_dropped_graphs_give_their_memory_back(device):
         with device.record() as graph:
             for _ in range(20):
                 device.submit(add_into, device.alloc(8, fill=1), x)
+        graph.itself = graph  # only the garbage collector can drop it
         graph.replay()
         device.wait()
         gc.collect()

@@ -111,7 +111,7 @@ def test_memory_is_reused_and_running_out_changes_nothing():
         assert device.statistics().gm_bytes == 64
 
 
-@pytest.mark.parametrize("elements", [16, 9_000_001])
+@pytest.mark.parametrize("elements", [16, 9_000_001, 70_000_001])
 def test_recycled_memory_is_zero_or_unwritten(device, elements):
     for _ in range(2):
         used = device.empty(elements)
