@@ -110,7 +110,7 @@ class Device:
     def alloc(self, shape: "Shape", dtype: "DTypeLike" = "float32", fill: Any = None) -> Tensor:
         """A temporary of the current scope. Blocks while the scope's heap ring is full."""
         if fill is None:
-            return self._transfers.unwritten(shape, dtype, caller(), temporary=True)
+            return self._transfers.temporary(shape, dtype, caller())
         return self._transfers.filled(shape, dtype, fill, caller())
 
     def scope(self, *, manual: bool = False) -> Scope:

@@ -3,6 +3,7 @@
 import gc
 import itertools
 from collections import deque
+from collections.abc import Hashable
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from orchestrator.call_site import CallSite, source_of
 from orchestrator.connection import Connection
+from orchestrator.spares import Spares
 from runtime.board import BUFFER_INDEX_BITS
 from runtime.dtypes import dtype_code
 from runtime.errors import UsageError, format_bytes, invalid_args
@@ -18,6 +20,7 @@ from runtime.heap import WARM_HEAP_BYTES, Block, HeapRing, RecordedHeap
 from runtime.limits import MAX_BUFFERS, MAX_SCOPE_DEPTH
 from runtime.records import CACHE_LINE, round_up
 from runtime.settings import HEAP_UNIT
+from runtime.shadow_states import UNWRITTEN
 
 if TYPE_CHECKING:
     from orchestrator.transfer import Transfers
@@ -54,18 +57,23 @@ class Scope:
 class Allocation:
     """What all the views of one buffer share."""
 
-    __slots__ = ("__weakref__", "block", "dropped", "key", "scope", "site", "transfers")
+    __slots__ = ("__weakref__", "block", "key", "scope", "site", "transfers")
     block: Block
     key: int
     site: CallSite
     transfers: "Transfers"
     scope: Scope | None  # of a temporary
-    dropped: "deque[Block] | None"  # of any other: where its block goes when nothing refers to it
+
+
+class _Referenced(Allocation):
+    """Any but a temporary: it lives while something refers to it."""
+
+    __slots__ = ("dropped",)
+    dropped: "deque[Block]"
 
     def __del__(self) -> None:
         # This can run in the middle of anything, so it only leaves a note.
-        if self.dropped is not None:
-            self.dropped.append(self.block)
+        self.dropped.append(self.block)
 
 
 class Storage:
@@ -73,19 +81,25 @@ class Storage:
         self._connection = connection
         self._settings = connection.settings
         self._buffers = connection.board.buffers
+        self.spares = Spares(self._free)
         self._scopes = [Scope(None, None)]
         self._heaps = [self._new_ring(WARM_HEAP_BYTES)]  # one for each depth
         self._dropped: deque[Block] = deque()
         self._dropped_ring = self._new_ring(_WARM_DROPPED_BYTES)
         self._free_indices: list[int] = []
         self._index_count = 0
-        self.used_bytes = 0
+        self._taken_bytes = 0  # with the spares
         self.recorded: RecordedHeap | None = None  # while recording
         self._manual_scopes = 0
 
     def _new_ring(self, soft_limit: int) -> HeapRing:
         least = 2 * self._settings.workers  # so that every worker has a scope to work on
-        return HeapRing(self._connection, self._release, soft_limit=soft_limit, least_batches=least)
+        release = self.spares.release
+        return HeapRing(self._connection, release, soft_limit=soft_limit, least_batches=least)
+
+    @property
+    def used_bytes(self) -> int:
+        return self._taken_bytes - self.spares.ready_bytes
 
     @property
     def depth(self) -> int:
@@ -134,9 +148,40 @@ class Storage:
             self._dropped_ring.throttle()
             self._dropped_ring.reclaim()
             size = round_up(elements * dtype.itemsize or 1, CACHE_LINE)
-            allocation = self._allocate(size, elements, pitch, dtype)
-            allocation.dropped = self._dropped
-            return allocation
+            return self._describe(self._allocate(size), elements, pitch, dtype)
+
+    def reuse_temporary(self, request: Hashable) -> tuple[Allocation, np.ndarray] | None:
+        """A spare, with nothing written. None if this takes more: see `new_temporary`."""
+        with self._connection.lock:
+            scopes = self._scopes
+            scope, heap = scopes[-1], self._heaps[len(scopes) - 1]
+            if self.recorded or not self._connection.state.open:
+                return None
+            if not scope.blocks:
+                heap.throttle()
+                heap.reclaim()
+            try:
+                ready = self.spares.ready.get(request)
+            except TypeError:  # such as a list for a shape
+                return None
+            if not ready:
+                return None
+            spare = ready[-1]
+            block, buffer, size = spare.block, spare.buffer, spare.block.size
+            if scope.size + size + heap.waiting_bytes > self._settings.heap_bytes:
+                return None
+            del ready[-1]
+            self.spares.ready_bytes -= size
+            scope.blocks.append(block)
+            scope.size += size
+            allocation = Allocation()
+            allocation.block, allocation.scope = block, scope
+            buffer.key = allocation.key = next(_serials) << BUFFER_INDEX_BITS | block.buffer
+            buffer.marked = False
+            if spare.shadow is not None:
+                spare.shadow.fill(UNWRITTEN)
+                buffer.tracked, buffer.unwritten = True, len(spare.shadow)
+            return allocation, spare.view
 
     def new_temporary(
         self, elements: int, pitch: int, dtype: np.dtype, site: CallSite
@@ -149,21 +194,20 @@ class Storage:
             if spare < 0:
                 raise self._heap_deadlock(scope, size, site)
             if self.recorded:
-                allocation = self._recorded_temporary(scope, elements, pitch, dtype)
+                block = self._recorded_temporary(scope, elements, pitch, dtype)
             else:
                 if not scope.blocks:
                     heap.throttle()
                     heap.reclaim()
                 heap.shrink_to(spare)
-                allocation = self._allocate(size, elements, pitch, dtype)
-            allocation.scope = scope
-            scope.blocks.append(allocation.block)
+                block = self._allocate(size)
+            scope.blocks.append(block)
             scope.size += size
-            return allocation
+            return self._describe(block, elements, pitch, dtype, scope)
 
     def _recorded_temporary(
         self, scope: Scope, elements: int, pitch: int, dtype: np.dtype
-    ) -> Allocation:
+    ) -> Block:
         assert self.recorded
         layout = (elements, pitch, dtype)
         # Only inference could order a manual scope's tasks after the memory's last users.
@@ -171,16 +215,13 @@ class Storage:
         if block is None:
             owner = self.new_tensor(elements, pitch, dtype)
             block = self.recorded.adopt(owner, owner.block, layout)
-        return self._describe(block, elements, pitch, dtype)
+        return block
 
     def new_view_of(self, offset: int, elements: int, pitch: int, dtype: np.dtype) -> Allocation:
         """A buffer over memory that something else owns."""
         with self._connection.lock:
             self._connection.check_open()
-            block = Block(self._new_index(), offset, 0)
-            allocation = self._describe(block, elements, pitch, dtype)
-            allocation.dropped = self._dropped
-            return allocation
+            return self._describe(Block(self._new_index(), offset, 0), elements, pitch, dtype)
 
     def reclaim(self) -> None:
         """Free whatever no task can use any more."""
@@ -195,13 +236,18 @@ class Storage:
             self._buffers[block.buffer].key = 0  # in case a finaliser brought a tensor back
             self._dropped_ring.add([block], block.size, self._connection.state.submitted)
 
-    def _allocate(self, size: int, elements: int, pitch: int, dtype: np.dtype) -> Allocation:
-        block = self._take(size) or self._take_after_draining(size)
-        return self._describe(block, elements, pitch, dtype)
+    def _allocate(self, size: int) -> Block:
+        return self._take(size) or self._take_after_draining(size)
 
-    def _describe(self, block: Block, elements: int, pitch: int, dtype: np.dtype) -> Allocation:
-        allocation = Allocation()
-        allocation.block, allocation.scope, allocation.dropped = block, None, None
+    def _describe(
+        self, block: Block, elements: int, pitch: int, dtype: np.dtype, scope: Scope | None = None
+    ) -> Allocation:
+        if scope:
+            allocation = Allocation()
+        else:
+            allocation = _Referenced()
+            allocation.dropped = self._dropped
+        allocation.block, allocation.scope = block, scope
         allocation.key = next(_serials) << BUFFER_INDEX_BITS | block.buffer
         buffer = self._buffers[block.buffer]
         buffer.key, buffer.offset, buffer.elements = allocation.key, block.offset, elements
@@ -212,12 +258,12 @@ class Storage:
 
     def _take(self, size: int) -> Block | None:
         has_index = self._free_indices or self._index_count < MAX_BUFFERS
-        if not has_index or self.used_bytes + size > self._settings.gm_bytes:
+        if not has_index or self._taken_bytes + size > self._settings.gm_bytes:
             return None
         offset = self._connection.allocator.take(size)
         if offset is None:
             return None
-        self.used_bytes += size
+        self._taken_bytes += size
         if HUGE_PAGE <= size <= EAGER_BYTES:
             self._connection.memory.prefault(offset, size)
         return Block(self._new_index(), offset, size)
@@ -232,8 +278,12 @@ class Storage:
 
     def _take_after_draining(self, size: int) -> Block:
         if size <= self._settings.gm_bytes:
+            self.spares.clear()
+            if block := self._take(size):
+                return block
             for ring in (self._dropped_ring, *self._heaps):
                 ring.shrink_to(0)
+            self.spares.clear()
             if block := self._take(size):
                 return block
             gc.collect()  # reference cycles may hold tensors that the program has dropped
@@ -249,7 +299,7 @@ class Storage:
             "Drop tensors that are no longer needed, or raise `gm_bytes`.",
         )
 
-    def _release(self, block: Block) -> None:
+    def _free(self, block: Block) -> None:
         connection = self._connection
         if block.size >= DISCARD_BYTES:
             connection.memory.discard(block.offset, block.size)
@@ -257,7 +307,7 @@ class Storage:
         if block.size:
             connection.allocator.give_back(block.offset, block.size)
         self._free_indices.append(block.buffer)
-        self.used_bytes -= block.size
+        self._taken_bytes -= block.size
 
     def _heap_deadlock(self, scope: Scope, size: int, site: CallSite) -> UsageError:
         """Only this scope's end could free enough, and the host cannot reach it while it waits."""

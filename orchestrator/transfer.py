@@ -12,6 +12,7 @@ from orchestrator.diagnosis import Diagnosis
 from orchestrator.dlpack import from_dlpack
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.variants import Command
+from orchestrator.spares import LARGEST_SPARE, Spare
 from orchestrator.storage import Allocation, Storage
 from orchestrator.tensor import Tensor
 from runtime.board import RENEW_FILLED, RENEW_UNCHECKED, RENEW_UNWRITTEN
@@ -53,6 +54,26 @@ class Transfers:
             self._launcher.command(Command.RENEW, tensor, RENEW_FILLED, word)
         else:
             tensor._view[...] = value
+        return tensor
+
+    def temporary(self, shape: Any, dtype: Any, site: CallSite) -> Tensor:
+        """An unwritten one."""
+        if reused := self._storage.reuse_temporary((shape, dtype)):
+            allocation, view = reused
+            allocation.site, allocation.transfers = site, self
+            return Tensor(view, allocation)
+        tensor = self.unwritten(shape, dtype, site, temporary=True)
+        block = tensor._allocation.block
+        reclaimable = self._storage.depth and not self._launcher.recording
+        if reclaimable and block.size <= LARGEST_SPARE and tensor.size:
+            # The plain form, since a shape that is a list or an array may change later.
+            request = shape if type(shape) is int else tensor.shape, dtype
+            buffer, start = (
+                self._board.buffers[block.buffer],
+                block.offset + self._board.shadow_distance,
+            )
+            shadow = self._gm[start : start + tensor.size] if buffer.tracked else None
+            self._storage.spares.adopt(Spare(request, block, buffer, tensor._view, shadow))
         return tensor
 
     def unwritten(self, shape: Any, dtype: Any, site: CallSite, *, temporary: bool) -> Tensor:

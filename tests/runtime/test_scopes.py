@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator import Device
+from aicore_sim import lang as pl
+from orchestrator import Device, RingsideError
 from runtime.allocator import Allocator
 from tests.runtime.kernels import Gate, copy, fill, gated_copy, increment, raises, wait_for
 
@@ -148,3 +149,28 @@ def test_the_allocator_never_overlaps_ranges_and_merges_all_that_is_freed(steps)
     for taken in live:
         allocator.give_back(*taken)
     assert allocator.take(500) == 100
+
+
+@pl.kernel
+def set_row(out: pl.Out, row: int):
+    pl.store(out[row], pl.full(out.shape[1], 1, out.dtype))
+
+
+def test_a_recycled_temporary_keeps_nothing_of_its_last_life():
+    with Device(gm_bytes=1 << 20) as dev:
+        with dev.scope():
+            lost, written = dev.alloc((2, 32768)), dev.alloc((2, 32768))
+            dev.submit(set_row, lost, 2)
+            written.copy_from(5)
+        with pytest.raises(RingsideError, match="out-of-bounds"):
+            dev.wait()
+        with dev.scope():
+            for again in [dev.alloc((2, 32768)) for _ in range(2)]:
+                assert any(np.shares_memory(again._view, old._view) for old in (lost, written))
+                dev.submit(set_row, again, 0)
+                assert (again[0].numpy() == 1).all()
+                with pytest.raises(RingsideError, match="uninitialized"):
+                    again[1].numpy()
+            with pytest.raises(RingsideError, match="use-after-scope"):
+                dev.submit(set_row, written, 0)
+        assert dev.zeros(200_000).size  # memory that is kept for reuse is not lost to others
