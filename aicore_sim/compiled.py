@@ -8,7 +8,7 @@ import numpy as np
 from runtime.errors import SourceLine
 
 CoreType = Literal["aic", "aiv"]
-ParameterKind = Literal["in", "out", "inout", "int", "float", "bool", "const"]
+ParameterKind = Literal["in", "out", "inout", "int", "float", "bool", "const", "number"]
 TENSOR_KINDS = ("in", "out", "inout")
 
 

@@ -17,6 +17,8 @@ from functools import partial
 import llvmlite.binding as llvm
 
 from aicore_sim import abi, metadata
+from aicore_sim.core.runner_records import LOOK_SIGNAL
+from aicore_sim.runners.keeper import Keeper
 from runtime import logs
 from runtime.board import OUT_OF_MEMORY_STATUS, Callable
 from runtime.global_memory import GlobalMemory
@@ -26,8 +28,8 @@ from runtime.machine_code import LoadedObject
 
 _TICK_SECONDS = 0.004
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
-_WATCHED = {signal.SIGCHLD, signal.SIGIO, signal.SIGTERM, signal.SIGHUP}
-_AICPU = -1  # among worker indices
+_WATCHED = {signal.SIGCHLD, signal.SIGIO, signal.SIGTERM, signal.SIGHUP, LOOK_SIGNAL}
+_AICPU, _RUNNER = -1, -2  # among worker indices
 
 
 class Supervisor:
@@ -37,6 +39,8 @@ class Supervisor:
         self._aicpu_code = self._link(self._board.aicpu_code)
         self._worker_code = self._link(self._board.worker_code)
         self._children: dict[int, int] = {}  # pid: worker index
+        fork_runner = partial(self._fork, _RUNNER, "ringside-native")
+        self._keeper = Keeper(memory, self._worker_code, fork_runner)
         for service in abi.SERVICES:
             llvm.add_symbol(service, self._worker_code.address(service))
         libm = ctypes.CDLL("libm.so.6")
@@ -50,7 +54,7 @@ class Supervisor:
             for index in range(self._board.workers):
                 self._start_worker(index)
             while not _hung_up(lifeline) and self._replace_the_dead():
-                if signal.sigwait(_WATCHED) in (signal.SIGTERM, signal.SIGHUP):
+                if self._keeper.wait_for_signal(_WATCHED) in (signal.SIGTERM, signal.SIGHUP):
                     break
         finally:
             self._aicpu_code.function("announce_device_lost", 1)(self._memory.address)
@@ -64,11 +68,16 @@ class Supervisor:
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
             pid, status = child
             index = self._children.pop(pid)
+            if index == _RUNNER:
+                self._keeper.note_death(pid, status)
+                continue
             if os.waitstatus_to_exitcode(status) == OUT_OF_MEMORY_STATUS:
                 logs.logger().error("a process of the device ran out of memory", pid=pid)
             # A worker that exits by itself could not be set up, and nor could the next.
             if index == _AICPU or not os.WIFSIGNALED(status):
                 return False
+            for runner in self._keeper.dismiss(index):
+                del self._children[runner]
             self._board.links[index].pid = 0
             announce = self._aicpu_code.function("announce_worker_death", 3)
             announce(self._memory.address, index, os.WTERMSIG(status))
@@ -101,6 +110,9 @@ class Supervisor:
 
         @ctypes.CFUNCTYPE(None, ctypes.c_int64)
         def load(number: int) -> None:
+            if self._board.callables[number].is_native:
+                entries[number] = self._worker_code.address("launch_native")
+                return
             kernels.append(self._link(self._board.callables[number]))
             entries[number] = kernels[-1].address(abi.KERNEL_ENTRY)
             if path := self._launch_path(self._board.callables[number]):

@@ -98,7 +98,6 @@ class Connection:
                     listening,
                     *files,
                     pass_fds=(listening, *files),
-                    stdout=subprocess.DEVNULL,
                 )
                 unless_started.pop_all()
             except OSError as error:

@@ -131,6 +131,12 @@ def _progress_if_quiet(ranks: list["Diagnosis"]) -> object:
     asleep = all(
         state % 2 and state == bell.slept_on for state, (_, bell) in zip(before, bells, strict=True)
     )
+    # A worker also sleeps while its core's `pl.native` kernel runs in another process.
+    asleep = asleep and not any(
+        core.submission and not core.waiting
+        for board in (rank.connection.board for rank in ranks)
+        for core in (board.cores[n] for n in range(board.clusters * CORES_PER_CLUSTER))
+    )
     progress = [
         (board.submitted, board.links[worker].turns, board.links[worker].reported)
         for board in (rank.connection.board for rank in ranks)

@@ -16,6 +16,7 @@ from runtime.board import (
     CHECK_FAILED,
     CORES_PER_CLUSTER,
     DEADLOCKED,
+    RUNNER_ENDED,
     TIMED_OUT,
     UNWRITTEN_PREDICATE,
     Failure,
@@ -143,6 +144,10 @@ class Diagnosis:
             return site.kind, _filled_in(site, failure.fault)
         if cause == DEADLOCKED:
             return "deadlock", str(self._verdict_on(failure))
+        if cause == RUNNER_ENDED:
+            from orchestrator.libraries import explain_ending
+
+            return explain_ending(self.connection, failure)
         if cause == UNWRITTEN_PREDICATE:
             return "uninitialized", "nothing has written the element that `when` names."
         if cause == TIMED_OUT:

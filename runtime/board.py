@@ -34,7 +34,7 @@ RENEW_UNCHECKED, RENEW_UNWRITTEN, RENEW_FILLED = range(3)
 
 # `Report.outcome`, and from CHECK_FAILED on also `Fault.cause`.
 FINISHED, SUSPENDED, ABANDONED, CHECK_FAILED, TIMED_OUT = range(5)
-BARRIER_BROKEN, DEADLOCKED, CRASHED, UNWRITTEN_PREDICATE = range(5, 9)
+BARRIER_BROKEN, DEADLOCKED, CRASHED, UNWRITTEN_PREDICATE, RUNNER_ENDED = range(5, 10)
 
 # `CoreStatus.waiting`. A core is STUCK once all its MIX partners have left or wait for each other.
 NOT_WAITING, AT_BARRIER, FOR_SIGNAL, IN_CLUSTER, STUCK = range(5)
@@ -91,6 +91,7 @@ class Callable(Record):
     core_type: I64
     places: I64  # of a MIX task: bit n is set if core n of the cluster takes part
     cores_per_block: I64
+    is_native: I64  # its code is shared libraries; see `aicore_sim.runners`
     metadata_offset: I64  # of its TLVs; see `aicore_sim.metadata`
     metadata_bytes: I64
     strings_offset: I64  # of its `pl.printf` formats
@@ -296,6 +297,7 @@ class Board(Record):
     worker_code: Annotated[Callable, Inline()]
     # Set by the supervisor.
     aicpu_pid: I64
+    runners: I64  # the address of the records for `pl.native` kernels
     lost: Shared
     # The host's side of the submission ring.
     submitted: Annotated[Shared, OWN_LINE]

@@ -9,7 +9,7 @@ from aicore_sim.abi import (
     STACK_BYTES,
     DataCache,
 )
-from aicore_sim.core import printing, simt_launch, warps  # noqa: F401  (for their exports)
+from aicore_sim.core import printing, proxy, runner, simt_launch, warps  # noqa: F401  (for their exports)
 from aicore_sim.core.arguments import count_new_writes, gather_arguments
 from aicore_sim.core.data_cache import core_cache_invalidate
 from aicore_sim.core.fibers import fiber_start, fiber_switch, new_stack

@@ -19,6 +19,7 @@ from aicore_sim.lang.cooperation import Fifo, Mix, aiv_lane, mix, notify, peer, 
 from aicore_sim.lang.debugging import printf
 from aicore_sim.lang.definitions import Func, Kernel, func, kernel, simt
 from aicore_sim.lang.indexed import gather, scatter
+from aicore_sim.lang.libraries import Native, native
 from aicore_sim.lang.manual import buffer, dcci, pipe_barrier, set_flag, wait_flag
 from aicore_sim.lang.memory import load, store
 from aicore_sim.lang.spmd import block_idx, grid_dim, sync_all
@@ -75,6 +76,7 @@ __all__ = [
     "InOut",
     "Kernel",
     "Mix",
+    "Native",
     "Out",
     "Pipe",
     "Tensor",
@@ -122,6 +124,7 @@ __all__ = [
     "maximum",
     "minimum",
     "mix",
+    "native",
     "notify",
     "peer",
     "pipe_barrier",

@@ -87,6 +87,8 @@ def mix(aic: Kernel | None = None, aiv0: Kernel | None = None, aiv1: Kernel | No
             problem = f"`{place}` must be a tile kernel, marked `@pl.kernel`, not {given}."
         elif part.core != place[:3]:
             problem = f'`{place}` needs `core="{place[:3]}"`, but `{part.name}` has "{part.core}".'
+    if not problem and len({part.is_native for part in parts if part}) > 1:
+        problem = "its kernels must all be `pl.native`, or none: the two kinds share no FIFO."
     if problem:
         raise CompileError("compile", f"`pl.mix`: {problem}\n{_caller(1).quoted('at')}")
     return _joined(parts)

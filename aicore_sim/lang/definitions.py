@@ -14,7 +14,7 @@ from runtime.limits import MAX_SCALARS, MAX_TENSORS
 
 Sync = Literal["auto", "manual"]
 
-_ANNOTATIONS: dict[str, tuple[Any, ParameterKind]] = {
+ANNOTATIONS: dict[str, tuple[Any, ParameterKind]] = {
     "In": (In, "in"),
     "Out": (Out, "out"),
     "InOut": (InOut, "inout"),
@@ -65,6 +65,8 @@ class Kernel(Definition):
     """A function that `Device.submit` runs on a core."""
 
     is_simt = False
+    is_native = False
+    optional: tuple[Parameter, ...] = ()  # scalars that may follow the parameters
 
     def __init__(self, function: Callable[..., Any], core: CoreType, sync: Sync = "auto") -> None:
         super().__init__(function)
@@ -92,6 +94,10 @@ class Kernel(Definition):
             f"Run it with `dev.submit({self.name}, ...)`.",
         )
 
+    def parameters_for(self, count: int) -> tuple[Parameter, ...]:
+        """The parameters of a submit that gives this many arguments."""
+        return self.parameters + self.optional[: max(count - len(self.parameters), 0)]
+
     def _parameter(self, declared: inspect.Parameter) -> Parameter:
         name, annotation = declared.name, declared.annotation
         if declared.kind not in (declared.POSITIONAL_ONLY, declared.POSITIONAL_OR_KEYWORD):
@@ -99,9 +105,9 @@ class Kernel(Definition):
         if isinstance(annotation, str):
             # Postponed annotations cannot be evaluated if `pl` was imported inside a function.
             last = annotation.strip("'\"").rpartition(".")[2]
-            known = _ANNOTATIONS.get(last)
+            known = ANNOTATIONS.get(last)
             annotation = known[0] if known else self.function.__globals__.get(last)
-        kind = next((kind for marker, kind in _ANNOTATIONS.values() if marker is annotation), None)
+        kind = next((kind for marker, kind in ANNOTATIONS.values() if marker is annotation), None)
         if kind is None:
             raise self.error(
                 f"annotate `{name}` as pl.In, pl.Out, pl.InOut, pl.Const, int, float or bool."

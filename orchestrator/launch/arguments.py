@@ -43,7 +43,7 @@ def check_tensor(connection: Connection, tensor: Tensor, role: str) -> None:
 
 
 def checked_arguments(connection: Connection, kernel: Kernel, args: Sequence[Any]) -> list[Any]:
-    parameters, defaults = kernel.parameters, kernel.defaults
+    parameters, defaults = kernel.parameters_for(len(args)), kernel.defaults
     missing = len(parameters) - len(args)
     if not 0 <= missing <= len(defaults):
         names = ", ".join(parameter.name for parameter in parameters)
@@ -71,7 +71,11 @@ def _checked(connection: Connection, kernel: Kernel, parameter: Parameter, value
         if not isinstance(value, bool | np.bool_):
             raise invalid_args(f"{role} must be True or False, not {_described(value)}")
         return bool(value)
-    if parameter.kind == "int":
+    if parameter.kind == "number" and isinstance(value, np.bool_):
+        return int(value)
+    if parameter.kind == "int" or (
+        parameter.kind == "number" and isinstance(value, numbers.Integral)
+    ):
         if not isinstance(value, numbers.Integral) or not -(1 << 63) <= int(value) < 1 << 63:
             raise invalid_args(f"{role} must be an int that fits 64 bits, not {_described(value)}")
         return int(value)
@@ -81,7 +85,7 @@ def _checked(connection: Connection, kernel: Kernel, parameter: Parameter, value
     ):
         with contextlib.suppress(OverflowError, TypeError, ValueError):
             return float(value)
-    raise invalid_args(f"{role} must be a float, not {_described(value)}")
+    raise invalid_args(f"{role} must be a {parameter.kind}, not {_described(value)}")
 
 
 def specs_of(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
@@ -90,7 +94,7 @@ def specs_of(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
         TensorSpec(value.dtype, value.shape or (1,))
         if parameter.kind in TENSOR_KINDS
         else (value if parameter.kind == "const" else None)
-        for parameter, value in zip(kernel.parameters, args, strict=True)
+        for parameter, value in zip(kernel.parameters_for(len(args)), args, strict=True)
     ]
 
 

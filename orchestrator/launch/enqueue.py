@@ -11,6 +11,7 @@ from orchestrator.launch.layouts import (
     BOOL,
     CONST,
     FLOAT,
+    NUMBER,
     TASK_ID_BITS,
     TENSOR,
     Guard,
@@ -216,10 +217,13 @@ def _write_scalar(
     if guard.kind == BOOL:
         scalars[index] = value == state.true
         return value in (state.true, state.false)
-    types = state.float_types if guard.kind == FLOAT else state.int_types
+    is_float = guard.kind == FLOAT or (
+        guard.kind == NUMBER and py.PySet_Contains(state.int_types, type_of(value)) != 1
+    )
+    types = state.float_types if is_float else state.int_types
     if py.PySet_Contains(types, type_of(value)) != 1:
         return False
-    if guard.kind == FLOAT:
+    if is_float:
         scalars[index] = float32_bits(py.PyFloat_AsDouble(value))
     else:
         scalars[index] = py.PyLong_AsLongLong(value)

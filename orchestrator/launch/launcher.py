@@ -184,7 +184,7 @@ class Launcher:
             self._constants.setdefault((type(value), repr(value)), value)
             if parameter.kind == "const"
             else value
-            for parameter, value in zip(kernel.parameters, values, strict=True)
+            for parameter, value in zip(kernel.parameters_for(len(values)), values, strict=True)
         )
 
     def checked_after(self, after: Any) -> list[Task]:
@@ -205,7 +205,12 @@ class Launcher:
 
     def _compile(self, kernel: Kernel, args: tuple[Any, ...], blocks: int, together: bool) -> None:
         specs = arguments.specs_of(kernel, args)
-        compiled = compile_kernel(kernel, specs, self._connection.settings)
+        if kernel.is_native:
+            from orchestrator.libraries import packaged
+
+            compiled = packaged(kernel, specs)
+        else:
+            compiled = compile_kernel(kernel, specs, self._connection.settings)
         cores = self.variants.core_count(kernel, compiled)
         if (together or compiled.sync_start) and blocks > cores:
             reason = "`sync_start`" if together else "its `pl.sync_all()`"

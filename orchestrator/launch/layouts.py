@@ -8,7 +8,7 @@ from runtime.records import I32, I64, Array, Inline, Record, record
 
 Object = I64
 
-TENSOR, INT, FLOAT, BOOL, CONST = range(5)
+TENSOR, INT, FLOAT, BOOL, CONST, NUMBER = range(6)  # a NUMBER is an INT or a FLOAT, by its type
 ANY = -1
 TASK_ID_BITS = 44  # a handle is a task's id, under its device's serial number
 

@@ -95,3 +95,4 @@ class Loader:
         record.strings_offset = start + len(compiled.metadata)
         record.code_offset, record.code_bytes = start + code_start, len(compiled.code)
         record.misaligned_site = len(compiled.sites)
+        record.is_native = kernel.is_native

@@ -15,6 +15,7 @@ from orchestrator.launch.layouts import (
     CONST,
     FLOAT,
     INT,
+    NUMBER,
     TENSOR,
     CapturedValue,
     Guard,
@@ -39,7 +40,7 @@ from runtime.errors import SourceLine, invalid_args
 from runtime.limits import MAX_BLOCKS, MAX_CALLABLES, MAX_RANK
 
 _ACCESS = {"in": READS, "out": WRITES, "inout": READS | WRITES}
-_SCALAR_KINDS = {"int": INT, "float": FLOAT, "bool": BOOL}
+_SCALAR_KINDS = {"int": INT, "float": FLOAT, "bool": BOOL, "number": NUMBER}
 
 
 class Command(enum.Enum):
@@ -91,7 +92,7 @@ class Variants:
     def add(self, kernel: Kernel, specs: Sequence[Any], compiled: CompiledKernel) -> None:
         """`specs` are the arguments that `compiled` was built for."""
         guards, uses = [], iter(compiled.tensors)
-        for parameter, spec in zip(kernel.parameters, specs, strict=True):
+        for parameter, spec in zip(kernel.parameters_for(len(specs)), specs, strict=True):
             if parameter.kind in TENSOR_KINDS:
                 assert isinstance(spec, TensorSpec)
                 use = next(uses)
