@@ -261,6 +261,11 @@ class Function:
         text = f"load atomic {type_text(dtype)}, {pointer} monotonic, align {dtype.size}"
         return self.value(dtype, 1, text)
 
+    def prefetch(self, address: Reg) -> None:
+        name = "llvm.prefetch.p0"
+        self.module.declarations[name] = f"declare void @{name}(ptr, i32, i32, i32)"
+        self.line(f"call void @{name}({self.pointer(address)}, i32 0, i32 3, i32 1)")
+
     def copy_bytes(self, target: Reg, source: Reg, count: Reg) -> None:
         name = "llvm.memcpy.p0.p0.i64"
         self.module.declarations[name] = f"declare void @{name}(ptr, ptr, i64, i1)"

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from aicore_sim import metadata
 from aicore_sim.compiler import ir
-from aicore_sim.compiler.instructions.printing import PRINT
 from aicore_sim.compiler.memory_plan import place_tiles
 from aicore_sim.compiler.simt.nodes import Subroutine, declared_arrays
 from aicore_sim.compiler.simt.stacks import DIVERGENCE, GENERAL, StackPlan
@@ -38,7 +37,7 @@ class Resources(NamedTuple):
 def plan_resources(program: ir.Program, settings: Settings) -> Resources:
     """Give every tile, shared array and format its address, or refuse the kernel."""
     kernel, chip, ops = program.kernel, settings.chip, list(ir.operations(program.body))
-    prints = [op for op in ops if op.instruction is PRINT]
+    prints = [op for op in ops if "string" in op.options]
     strings = _place_strings(prints)
     in_ub = settings.printf_strings == "ub" and kernel.core == "aiv"
     string_bytes = round_up(len(strings), ir.ROW_ALIGNMENT) * in_ub
@@ -77,7 +76,7 @@ def plan_cluster_resources(programs: list[ir.Program], settings: Settings) -> Re
     """For a MIX task, whose one callable must serve the most demanding of its cores."""
     plans = [plan_resources(program, settings) for program in programs]
     ops = (op for program in programs for op in ir.operations(program.body))
-    strings = _place_strings([op for op in ops if op.instruction is PRINT])
+    strings = _place_strings([op for op in ops if "string" in op.options])
     return max(plans, key=lambda plan: (plan.vf_type, plan.used["UB"]))._replace(strings=strings)
 
 

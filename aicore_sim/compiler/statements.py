@@ -47,7 +47,8 @@ class FunctionReader(ExpressionReader):
             return None
         paths += self._returns.paths
         region = self._returns.region
-        if len(paths) == 1 and paths[0].block is region.body:  # it only returns at its end
+        only_returns_at_end = len(paths) == 1 and paths[0].block is region.body
+        if only_returns_at_end and type(region) is ir.Region:  # a SIMT call has a stack frame
             self.b.block[-1:] = [node for node in region.body if not isinstance(node, ir.Exit)]
         return self.meet([path._replace(names={RESULT: path.names[RESULT]}) for path in paths])
 

@@ -15,6 +15,7 @@ class Warp(Record):
     stack_top: I64  # 0 until it is first used
     stack_pointer: I64
     thread_stacks: I64
+    next_kept: "Warp"
     number: I64
     state: I64
     site: I64  # of the barrier that it waits at

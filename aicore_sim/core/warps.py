@@ -34,10 +34,12 @@ def core_run_warps(core: Core, function: int) -> None:
             _make_fiber(board, warp, host_bytes, kept)
         simt.first_thread, simt.stack_base = number * board.warp_size, warp.thread_stacks
         simt.host_stack_limit = warp.stack_top - host_bytes
-        warp.number, warp.state, warps.running = number, _ENDED, warp
+        warp.number, warp.state, warp.next_kept, warps.running = number, _ENDED, NULL, warp
         save_at = field_address(warps, "stack_pointer")
         fiber_start(save_at, warp.stack_top, function, address_of(core.args))
         kept += warp.state != _ENDED
+    for index in range(1, kept):
+        warps.fibers[index - 1].next_kept = warps.fibers[index]
     while _resume(warps, kept) or _open_barrier(core, kept, count):
         pass
 
@@ -68,21 +70,24 @@ def _make_fiber(board: Board, warp: Warp, host_bytes: int, index: int) -> None:
 @native
 def _pause(warps: Warps, state: int) -> None:
     warp = warps.running
-    warp.state = state
-    fiber_switch(field_address(warp, "stack_pointer"), warps.stack_pointer)
+    warp.state, following, target = state, warp.next_kept, warps.stack_pointer
+    # Going straight on halves the switches, and lets the processor predict each one's returns.
+    if following and following.state == _READY:
+        following.state, warps.running, target = _ENDED, following, following.stack_pointer
+    fiber_switch(field_address(warp, "stack_pointer"), target)
 
 
 @native
 def _resume(warps: Warps, kept: int) -> bool:
-    """Give each ready warp a turn. Returns whether any wants another."""
-    again = False
+    """Give each ready warp a turn. Returns whether there was any."""
+    resumed = False
     for index in range(kept):
         warp = warps.fibers[index]
         if warp.state == _READY:
             warp.state, warps.running = _ENDED, warp
             fiber_switch(field_address(warps, "stack_pointer"), warp.stack_pointer)
-            again |= warp.state == _READY
-    return again
+            resumed = True
+    return resumed
 
 
 @native

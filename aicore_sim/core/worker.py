@@ -86,13 +86,16 @@ def _take_tokens(worker: Worker) -> bool:
     issued = link.issued
     if worker.taken == issued:
         return False
-    unannounced = False
+    unannounced, halfway, previous = False, (worker.taken + issued) // 2, NULL
     while worker.taken != issued:
         token = link.tokens[worker.taken % TOKEN_SLOTS]
         if token.epoch == worker.epoch or token.epoch == RESERVED:
             # Ringing costs a fence, so a run of cheap blocks rings once, at its end.
-            if unannounced and (token.charge_ns or token.epoch == RESERVED):
+            # Within a task, the AICPU need only wake in time to queue more of its blocks.
+            is_news = token.submission != previous or worker.taken == halfway
+            if unannounced and ((token.charge_ns and is_news) or token.epoch == RESERVED):
                 ring(worker.board.aicpu_bell)
+            previous = token.submission
             _start_block(worker, token)
         else:
             _acknowledge(worker)

@@ -5,8 +5,6 @@ import random
 import numpy as np
 import pytest
 
-from orchestrator import Device
-
 NAMES = ("a", "b", "c")  # start out different in each thread
 COMMON = ("u", "v")  # start out the same in all, and often stay so
 
@@ -95,12 +93,6 @@ class Writer:
             "    thread(data, pl.local_array(4, np.int64), out, i, u)",
         ]
         return "\n".join(lines) + "\n"
-
-
-@pytest.fixture(scope="module", params=["a5", "wave64"])
-def chip(request):
-    with Device(request.param) as dev:
-        yield dev
 
 
 @pytest.mark.parametrize("seed", range(20))

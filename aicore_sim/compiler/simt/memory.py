@@ -16,8 +16,10 @@ from aicore_sim.compiler.simt.lowering import SimtLowering
 from aicore_sim.compiler.simt.nodes import Array, Space, require_simt, warp_instruction
 from aicore_sim.compiler.table import spelled
 from runtime.limits import MAX_ELEMENTS, MAX_RANK
+from runtime.records import CACHE_LINE
 from runtime.shadow_states import UNWRITTEN
 
+_PREFETCH_BYTES = 2048
 # Given the address of some consecutive elements, their number, and as many lanes of each operand.
 Visit = Callable[..., Reg | None]
 
@@ -80,6 +82,11 @@ class Access:
         in_step = lowering.active_where(self._offsets.equals(lowering.lane_numbers(U32) + first))
         code.jump_if(in_step.differs(-1), otherwise)
         offset = first.to(I64)
+        if not isinstance(self._tensor, Array):
+            # The next warps will most likely go on from here, too far ahead for the host to see.
+            ahead = self._base + offset * self._tensor.dtype.size + _PREFETCH_BYTES
+            for line in range(0, lanes * self._tensor.dtype.size, CACHE_LINE):
+                code.prefetch(ahead + line)
         if self._shadow and self._checks_written():
             with code.when(self._shadow.differs(0)):
                 states = code.load(self._shadow + offset, U8, lanes)
