@@ -20,6 +20,8 @@ DTYPE_CODES = {
     "uint16": 9,
     "uint32": 10,
     "bool": 11,
+    "float8_e4m3fn": 12,
+    "float8_e5m2": 15,  # our number: simpler has none for it, and gives 13 and 14 to other types
 }
 
 

@@ -37,6 +37,8 @@ class Chip:
     l0a_bytes: int
     l0b_bytes: int
     l0c_bytes: int
+    bias_bytes: int
+    scaling_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)

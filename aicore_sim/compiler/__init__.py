@@ -3,6 +3,7 @@
 statements, expressions   Python's syntax tree to the IR of `ir`, through a `builder`
 table, instructions/      what each operator and `pl.` name means, and its machine code
 cluster                   the FIFOs between the kernels of a MIX task
+broadcasting              what the elementwise instructions share
 memory_plan               an on-chip address for every tile
 resources                 the UB budget, format strings and launch metadata
 forwarding                the copies to and from GM that the host can skip

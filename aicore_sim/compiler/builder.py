@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from aicore_sim.compiler import ir
-from aicore_sim.compiler.element_types import BOOL, BY_NAME, F32, I64, U64, DType, promote
+from aicore_sim.compiler.element_types import BOOL, BY_NAME, F32, FLOAT8S, I64, U64, DType, promote
 from aicore_sim.compiler.static_values import evaluate
 from aicore_sim.compiler.table import INSTRUCTIONS, SPELLINGS, Instruction
 from aicore_sim.lang import Kernel, Pipe
@@ -128,6 +128,8 @@ class Builder:
             op.pipe = Pipe.FIX if any(tile.memory == "L0C" for tile in op.reads) else Pipe.MTE1
         if (op.reads or op.writes) and self.kernel.core not in instruction.cores:
             raise self.error(f"{instruction.mnemonic} {_CORE_REMEDIES[self.kernel.core]}")
+        if instruction.a2a3_lacks and op.reads and op.reads[0].dtype in instruction.a2a3_lacks:
+            self.require_a5(f"{instruction.mnemonic} for {op.reads[0].dtype} tiles")
         if instruction.gm:
             self._check_direction(op.view.tensor, instruction.gm)
         if isinstance(result, ir.Value) and instruction.mnemonic != "assign":
@@ -144,6 +146,10 @@ class Builder:
                 f"by these declarations, so declare it `{tensor.name}: pl.InOut`.",
                 "direction",
             )
+
+    def require_a5(self, what: str, remedy: str = "Cast to float32 first.") -> None:
+        if self.settings.chip.isa == "a2a3":
+            raise self.error(f"{self.settings.chip.name} has no {what}; the a5 does. {remedy}")
 
     def require_type(self, instruction: Instruction, dtype: DType) -> None:
         if dtype not in instruction.types:
@@ -298,6 +304,8 @@ class Builder:
                 name = "float32" if x is float else as_dtype(x).name
         if name not in BY_NAME:
             raise self.error(f"{describe(x)} is not one of the types {', '.join(BY_NAME)}.")
+        if BY_NAME[name] in FLOAT8S:
+            self.require_a5(str(name), "Use float16 or int8.")
         return BY_NAME[name]
 
     def choice(self, x: Any, what: str, choices: Sequence[Any]) -> Any:

@@ -15,7 +15,7 @@ class DType:
         self.is_float = kind == "float"
         self.is_integer = kind in ("int", "uint")
         self.is_signed = kind == "int"
-        self.is_half = self.is_float and bits == 16
+        self.is_narrow = self.is_float and bits < 32  # held as its bits, and widened for use
         # The limits of an integer type.
         self.lowest = -(1 << bits - 1) if self.is_signed else 0
         self.highest = (1 << bits - self.is_signed) - 1
@@ -40,18 +40,23 @@ I8, I16, I32, I64 = SIGNED.values()
 U8, U16, U32, U64 = UNSIGNED.values()
 F16 = DType("float16", "float", 16)
 BF16 = DType("bfloat16", "float", 16)
+E4M3 = DType("float8_e4m3fn", "float", 8)
+E5M2 = DType("float8_e5m2", "float", 8)
 F32 = DType("float32", "float", 32)
 # Only for exact intermediate results: kernels cannot name these two.
 F64 = DType("float64", "float", 64)
 I128 = DType("int128", "int", 128)
 
 LARGEST_FINITE = {F16: 65504.0, BF16: (2 - 2**-7) * 2.0**127, F32: (2 - 2**-23) * 2.0**127}
+LARGEST_FINITE |= {E4M3: 448.0, E5M2: 57344.0}
 
 INTEGERS = (*SIGNED.values(), *UNSIGNED.values())
 FLOATS = (F16, BF16, F32)
 NUMBERS = (*INTEGERS, *FLOATS)
 BITS = (BOOL, *INTEGERS)
-EVERY_TYPE = (BOOL, *NUMBERS)
+FLOAT8S = (E4M3, E5M2)  # for moving, converting and multiplying as matrices; only the a5 has them
+ELEMENTS = (*NUMBERS, *FLOAT8S)  # those that fill whole bytes in a tile
+EVERY_TYPE = (BOOL, *ELEMENTS)
 BY_NAME = {dtype.name: dtype for dtype in EVERY_TYPE}
 
 

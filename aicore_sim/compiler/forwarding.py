@@ -8,6 +8,7 @@ bytes, which count against the chip's memory and serve whenever strides or overl
 import collections
 
 from aicore_sim.compiler import ir
+from aicore_sim.compiler.element_types import BOOL
 
 
 class Forwarding:
@@ -48,7 +49,7 @@ class Forwarding:
         return (
             store.instruction.mnemonic == "TSTORE"
             and producer.instruction.compute is not None
-            and store.reads == [producer.writes]
+            and store.operands[1] is producer.result
             and store.view.dtype is producer.result.dtype
             and self._readers[store.reads[0]] == 1
             and _is_dense(producer.result)
@@ -64,6 +65,6 @@ def _leaves_gm_alone(op: ir.Op) -> bool:
 
 def _is_dense(tile: ir.Tile) -> bool:
     """Whether it is all valid and unpadded, so that no vector reaches past its elements."""
-    if isinstance(tile.storage, ir.Window):  # a buffer's bytes have other readers
+    if isinstance(tile.storage, ir.Window) or tile.dtype is BOOL:  # these are not as GM has them
         return False
     return tile.valid == tile.shape and tile.storage.pitch == tile.shape[1] * tile.dtype.size

@@ -58,7 +58,7 @@ Index: TypeAlias = int | Value  # an int64, known at compile time or not
 
 
 class Storage:
-    """The on-chip bytes of a tile, row by row."""
+    """The on-chip bytes of a tile, row by row. A bool is one bit, the lowest first."""
 
     def __init__(self, dtype: DType, shape: tuple[int, int], memory: Memory, place: Place) -> None:
         self.dtype = dtype
@@ -68,7 +68,8 @@ class Storage:
         self.name: str | None = None  # the first variable that held it
         self.address = 0  # within its memory; chosen by `memory_plan`
         # A cube core's memories hold whole fractals, and an accumulator's are twice as wide.
-        self.pitch = round_up(shape[1] * dtype.size, ROW_ALIGNMENT * (2 if memory == "L0C" else 1))
+        row = -(-shape[1] * dtype.bits // 8)
+        self.pitch = round_up(row, ROW_ALIGNMENT * (2 if memory == "L0C" else 1))
         self.nbytes = self.pitch * round_up(shape[0], 1 if memory == "UB" else FRACTAL_ROWS)
         self.row_bytes = self.pitch  # of a row with its padding
 

@@ -1,7 +1,7 @@
 """Writes LLVM's text form. `llvmlite.ir` does too, but takes longer than LLVM then needs.
 
 A `Reg` is one element or a vector of lanes, and has Python's operators, so one formula serves
-scalars and tiles. Addresses are int64. The 16-bit floats are held as their bits, and `numerics`
+scalars and tiles. Addresses are int64. The narrow floats are held as their bits, and `numerics`
 converts them.
 """
 
@@ -32,8 +32,8 @@ def _literal(number: float, dtype: DType) -> str:
         return str(dtype.wrap(int(number)))
     with np.errstate(over="ignore"):
         rounded = np.array(float(number)).astype(as_dtype(dtype.name))
-    if dtype.is_half:
-        return str(rounded.view(np.uint16))
+    if dtype.is_narrow:
+        return str(rounded.view(f"uint{dtype.bits}"))
     return "0x" + struct.pack(">d", float(rounded)).hex()
 
 
@@ -41,7 +41,7 @@ def _operator(signed: str, unsigned: str = "", floating: str = "") -> Callable[[
     def method(self: Reg, other: Operand) -> Reg:
         a, b = self.code.alike(self, other)
         name = floating if a.dtype.is_float else signed if a.dtype.is_signed else unsigned or signed
-        assert name and not a.dtype.is_half, (signed, a.dtype)
+        assert name and not a.dtype.is_narrow, (signed, a.dtype)
         return a.code.value(BOOL if "cmp" in name else a.dtype, a.lanes, f"{name} {a}, {b.name}")
 
     return method
@@ -145,6 +145,11 @@ class Reg:
         """The number of true lanes, of at most 64."""
         packed = self.view(DType("mask", "uint", self.lanes)) if self.lanes > 1 else self
         return packed.to(I64).intrinsic("ctpop")
+
+    def first(self) -> Reg:
+        """The number of the first true lane, given that there is one."""
+        packed = self.view(DType("mask", "uint", self.lanes)).to(I64)
+        return (~packed & packed - 1).intrinsic("ctpop")
 
     def _suffix(self) -> str:
         element = f"{'f' if self.dtype.is_float else 'i'}{self.dtype.bits}"

@@ -8,7 +8,7 @@ from typing import Any
 from aicore_sim import abi
 from aicore_sim.compiled import Site
 from aicore_sim.compiler import ir
-from aicore_sim.compiler.element_types import I64, U32, DType
+from aicore_sim.compiler.element_types import BOOL, I64, U8, U32, UNSIGNED, DType
 from aicore_sim.compiler.forwarding import Forwarding
 from aicore_sim.compiler.llvm_text import Function, Module, Reg, Variable
 from runtime.records import Record, fields
@@ -26,7 +26,7 @@ def offset_of(record: type[Record], field: str) -> int:
 def lanes_for(tiles: Sequence[ir.Tile], columns: int, limit: int | None = None) -> int:
     """The most lanes with which whole vectors cover the columns and stay inside each padded row."""
     widest = max(4 if tile.dtype.is_float else tile.dtype.size for tile in tiles)
-    room = min(tile.storage.row_bytes // tile.dtype.size for tile in tiles)
+    room = min(tile.storage.row_bytes * 8 // tile.dtype.bits for tile in tiles)
     lanes = limit or VECTOR_BYTES // widest
     while lanes > 1 and (-(-columns // lanes) * lanes > room or lanes >= 2 * columns):
         lanes //= 2
@@ -90,13 +90,9 @@ class Lowering:
     def _write_through_scratch(self, op: ir.Op) -> None:
         """So that sources are read first, and the buffer's other elements keep their values."""
         target = op.result
-        storage = ir.Storage(target.dtype, target.shape, target.storage.memory, op.place)
-        storage.memory, storage.address = "SCRATCH", _STAGING_ADDRESS
-        staged = ir.Tile(storage, target.valid)
+        staged = self.scratch_tile(target, _STAGING_ADDRESS)
         self._Op(ir.Op(op.instruction, op.operands, staged, op.pipe, op.place, op.options))
-        run = self.reg(target.valid[1]) * target.dtype.size
-        with self.code.loop(self.reg(target.valid[0])) as row:
-            self.code.copy_bytes(self.address(target, row), self.address(staged, row), run)
+        self.copy_block(target, staged, target.valid)
 
     def _If(self, node: ir.If) -> None:
         condition = self.reg(node.condition)
@@ -193,7 +189,8 @@ class Lowering:
     def address(self, tile: ir.Tile, row: Reg | int = 0, column: Reg | int = 0) -> Reg:
         storage = tile.storage
         start, pitch = self.forwarded.get(storage) or self.home(storage)
-        return start + pitch * row + column * storage.dtype.size
+        across = column >> 3 if tile.dtype is BOOL else column * tile.dtype.size
+        return start + pitch * row + across
 
     def home(self, storage: ir.Storage) -> tuple[Reg, Reg]:
         """The address and pitch of a tile's own bytes."""
@@ -204,16 +201,51 @@ class Lowering:
             start += storage.address
         return start, self.code.constant(storage.pitch)
 
+    def scratch_tile(self, like: ir.Tile, address: int = 0) -> ir.Tile:
+        """A tile of the same layout in the scratch memory, which lasts for one operation."""
+        storage = ir.Storage(like.dtype, like.shape, like.storage.memory, like.storage.place)
+        storage.memory, storage.address = "SCRATCH", address
+        return ir.Tile(storage, like.valid)
+
     def read(self, operand: Any, row: Reg | int, column: Reg | int, lanes: int) -> Reg:
         """Lanes of a tile's row. A scalar, a lone row or a lone column is broadcast."""
         if not isinstance(operand, ir.Tile):
             return self.reg(operand).spread(lanes)
         rows, columns = operand.shape
-        address = self.address(operand, 0 if rows == 1 else row, 0 if columns == 1 else column)
-        return self.code.load(address, operand.dtype, 1 if columns == 1 else lanes).spread(lanes)
+        column, count = (0, 1) if columns == 1 else (column, lanes)
+        address = self.address(operand, 0 if rows == 1 else row, column)
+        if operand.dtype is not BOOL:
+            return self.code.load(address, operand.dtype, count).spread(lanes)
+        bits = self.code.load(address, UNSIGNED[max(count, 8)])
+        if count < 8:
+            bits = (bits >> self._bit_number(column)).to(DType("bits", "uint", count))
+        return bits.view(BOOL).spread(lanes)
 
     def write(self, tile: ir.Tile, row: Reg | int, column: Reg | int, value: Reg) -> None:
-        self.code.store(self.address(tile, row, column), value)
+        """As with `read`, the lanes of a bool tile start at a multiple of their number."""
+        address, lanes = self.address(tile, row, column), value.lanes
+        if tile.dtype is BOOL:
+            value = value.view(DType("bits", "uint", lanes))
+            if lanes < 8:
+                shift, ones = self._bit_number(column), self.code.constant(2**lanes - 1, U8)
+                value = self.code.load(address, U8) & ~(ones << shift) | value.to(U8) << shift
+        self.code.store(address, value)
+
+    def _bit_number(self, column: Reg | int) -> Reg:
+        return (self.code.integer(column) & 7).to(U8)
+
+    def copy_block(
+        self,
+        target: ir.Tile,
+        source: ir.Tile,
+        extents: Sequence[ir.Index],
+        to: Sequence[ir.Index] = (0, 0),
+    ) -> None:
+        """Copy exactly these first rows and columns of `source`, to this row and column."""
+        (rows, columns), (top, left) = map(self.reg, extents), map(self.reg, to)
+        with self.code.loop(rows) as row:
+            ends = self.address(target, top + row, left), self.address(source, row)
+            self.code.copy_bytes(*ends, columns * source.dtype.size)
 
     @contextlib.contextmanager
     def over(

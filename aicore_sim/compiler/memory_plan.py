@@ -148,7 +148,7 @@ def _share_slots(
                 slots[other].rivals.add(tile)
 
     def layout(tile: ir.Storage) -> object:
-        return tile.memory, tile.shape, tile.dtype.size
+        return tile.memory, tile.shape, tile.dtype.bits
 
     for op in ops:
         keep_apart(op.result.storage, after[op])

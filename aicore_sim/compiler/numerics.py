@@ -10,12 +10,16 @@ from collections.abc import Callable
 from aicore_sim.compiler.element_types import (
     BF16,
     BOOL,
+    E4M3,
+    E5M2,
     F16,
     F32,
     F64,
+    FLOAT8S,
     I32,
     I64,
     LARGEST_FINITE,
+    U8,
     U16,
     U32,
     U64,
@@ -29,11 +33,13 @@ ROUNDING_MODES = ("rint", "round", "floor", "ceil", "trunc", "odd")
 # Cephes' polynomial for (exp(r) - 1 - r) / r² where |r| <= ln(2) / 2, highest power first.
 _EXP_TERMS = (1.98756915e-4, 1.3981999507e-3, 8.3334519073e-3, 4.1665795894e-2, 0.16666665459, 0.5)
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4
+# Bits of mantissa, the lowest normal exponent, and the bits of the largest finite number.
+_FLOAT8_FORMATS = {E4M3: (3, -6, 0x7E), E5M2: (2, -14, 0x7B)}
 
 
 def in_float32(compute: Callable[..., Reg], *operands: Reg) -> Reg:
     """Apply `compute`, with 16-bit floats widened for it and its result rounded back."""
-    half = next((operand.dtype for operand in operands if operand.dtype.is_half), None)
+    half = next((operand.dtype for operand in operands if operand.dtype.is_narrow), None)
     result = compute(*map(widen, operands))
     return _narrow_to_nearest(result, half) if half and result.dtype is F32 else result
 
@@ -74,13 +80,16 @@ def divide(a: Reg, b: Reg) -> Reg:
     return negates.select(-a, quotient)
 
 
-def _truncated_remainder(a: Reg, b: Reg) -> Reg:
+def truncated_remainder(a: Reg, b: Reg) -> Reg:
+    """C's `fmod`: the result has the sign of `a`."""
     if not a.dtype.is_float:
         return a - divide(a, b) * b
     # Long division in float64, 24 bits of the quotient at a time, so that every step is exact.
     code, divisor = a.code, absolute(b).to(F64)
-    rest, scaled = code.variable(absolute(a).to(F64)), code.variable(divisor * 2.0**264)
-    with code.loop(12):
+    is_long = (absolute(a) * 2.0**-24 >= absolute(b)).any()
+    scaled = code.variable(divisor * is_long.select(code.constant(2.0**264, F64), 1.0))
+    rest = code.variable(absolute(a).to(F64))
+    with code.loop(is_long.select(12, 1)):
         rest.set(rest.get() - round_to_whole(rest.get() / scaled.get(), "floor") * scaled.get())
         scaled.set(scaled.get() * 2.0**-24)
     unchanged = absolute(a) < absolute(b)
@@ -93,14 +102,14 @@ def _signs_disagree(rest: Reg, b: Reg) -> Reg:
 
 def remainder(a: Reg, b: Reg) -> Reg:
     """Python's `%`: the result has the sign of `b`."""
-    rest = _truncated_remainder(a, b)
+    rest = truncated_remainder(a, b)
     rest = _signs_disagree(rest, b).select(rest + b, rest)
     return rest.intrinsic("copysign", b) if a.dtype.is_float else rest
 
 
 def floor_divide(a: Reg, b: Reg) -> Reg:
     """Python's `//`."""
-    rest = _truncated_remainder(a, b)
+    rest = truncated_remainder(a, b)
     borrow = _signs_disagree(rest, b).to(a.dtype)
     if not a.dtype.is_float:
         return divide(a, b) - borrow
@@ -163,8 +172,9 @@ def convert(x: Reg, dtype: DType, mode: str | None = None, saturate: bool = Fals
             return x
         if saturate:
             size, largest = absolute(x), x.like(LARGEST_FINITE[dtype])
-            x = ((size > largest) & (size < math.inf)).select(largest.intrinsic("copysign", x), x)
-        return _narrow(x, dtype, mode)
+            clamps = size > largest if dtype is E4M3 else (size > largest) & (size < math.inf)
+            x = clamps.select(largest.intrinsic("copysign", x), x)
+        return (_narrow_to_float8 if dtype in FLOAT8S else _narrow)(x, dtype, mode)
     if source.is_float:
         x = x if mode in (None, "trunc") else round_to_whole(x, str(mode))
         if saturate:
@@ -219,14 +229,36 @@ def _narrow(x: Reg, dtype: DType, mode: str) -> Reg:
     return bits.view(dtype)
 
 
+def _narrow_to_float8(x: Reg, dtype: DType, mode: str) -> Reg:
+    """Counts the steps of the result's own spacing. Past the largest come infinity, else NaN."""
+    mantissa, lowest, largest = _FLOAT8_FORMATS[dtype]
+    size = absolute(x)
+    exponent = maximum(size.view(I32) >> 23, x.view(I32).like(127 + lowest))
+    scale = ((-exponent + (254 + mantissa)) << 23).view(F32)
+    steps = absolute(round_to_whole((size < math.inf).select(x, 0.0) * scale, mode)).to(I32)
+    code = ((exponent - (127 + lowest)) << mantissa) + steps
+    overflow = code.like(largest + 1)
+    if mode not in ("rint", "round"):
+        inward = {"floor": x > 0, "ceil": x < 0}.get(mode, size > 0)
+        overflow = (inward & (size < math.inf)).select(largest, overflow)
+    code = is_nan(x).select(0x7F, (code > largest).select(overflow, code))
+    return (code.to(U8) | (x.bits() >> 31 << 7).to(U8)).view(dtype)
+
+
 def _converts_float16(x: Reg) -> bool:
     return not x.code.module.features.isdisjoint(("f16c", "aarch64"))
 
 
 def widen(x: Reg) -> Reg:
-    """A 16-bit float as float32; anything else as it is."""
-    if not x.dtype.is_half:
+    """A narrow float as float32; anything else as it is."""
+    if not x.dtype.is_narrow:
         return x
+    if x.dtype is E5M2:
+        return widen((x.bits().to(U16) << 8).view(F16))
+    if x.dtype is E4M3:
+        bits = x.bits().to(U16)
+        size = (bits & 0x7F).equals(0x7F).select(0x7E00, (bits & 0x7F) << 7)
+        return widen((size | bits >> 7 << 15).view(F16)) * 256.0
     if x.dtype is F16 and _converts_float16(x):
         half = x.type.replace("i16", "half")
         name = x.code.instruction(f"bitcast {x} to {half}")

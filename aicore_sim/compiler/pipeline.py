@@ -116,6 +116,7 @@ def read_kernel(
         if kind in TENSOR_KINDS:
             if argument.dtype.name not in BY_NAME:
                 raise b.error(f"`{name}` is {argument.dtype}, which kernels cannot work on.")
+            b.dtype(argument.dtype)  # which this chip may lack
             tensors.append(ir.Tensor(name, slots[position], kind, argument))
             names[name] = launch.tensor_argument(b, tensors[-1])
         elif kind == "const":

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from aicore_sim.compiled import CoreType
 from aicore_sim.compiler.element_types import EVERY_TYPE, DType
@@ -28,6 +28,19 @@ Build = TypeVar("Build", bound=Callable[..., Any])
 
 INSTRUCTIONS: dict[str, Instruction] = {}
 SPELLINGS: dict[Hashable, Callable[..., Any]] = {}
+
+
+class Form(NamedTuple):
+    """How an instruction is written: for `docs/instructions.md`, and as a bundle.
+
+    `usage` is kernel code. Its names are those of `aicore_sim.bundles.forms`, and its tiles and
+    scalars come in the order of the operation's operands.
+    """
+
+    family: str
+    usage: str
+    meaning: str
+    bundle: bool | str = True  # whether a bundle can say it, or its other mnemonic there
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +60,8 @@ class Instruction:
     # For an elementwise instruction: its result for any number of lanes, and for Python numbers.
     compute: Callable[..., Reg] | None = None
     fold: Callable[..., Any] | None = None
+    form: Form | None = None
+    a2a3_lacks: tuple[DType, ...] = ()  # types of its first tile, beyond the 8-bit floats
 
     def __post_init__(self) -> None:
         assert self.mnemonic not in INSTRUCTIONS, self.mnemonic

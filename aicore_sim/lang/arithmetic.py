@@ -1,16 +1,11 @@
-"""Computing with tiles. The elementwise functions take scalars too."""
+"""Computing with each element of a tile. Most of these take scalars too."""
 
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from aicore_sim.lang.values import Extents, Tile, outside_kernel
+from aicore_sim.lang.values import Tile, outside_kernel
 
 Operand = TypeVar("Operand", Tile, float)
 Rounding: TypeAlias = Literal["rint", "round", "floor", "ceil", "trunc", "odd"]
-
-
-def full(shape: Extents, value: float, dtype: Any) -> Tile:
-    """A tile with `value` in every element."""
-    raise outside_kernel("pl.full")
 
 
 def abs(x: Operand) -> Operand:
@@ -56,26 +51,109 @@ def cast(
     raise outside_kernel("pl.cast")
 
 
-def row_sum(tile: Tile) -> Tile:
-    """One column, with the sum of each row's valid elements, in the tile's own type."""
-    raise outside_kernel("pl.row_sum")
+def log(x: Operand) -> Operand:
+    """The natural logarithm of each element."""
+    raise outside_kernel("pl.log")
 
 
-def row_max(tile: Tile) -> Tile:
-    """One column, with the largest of each row's valid elements."""
-    raise outside_kernel("pl.row_max")
+def rsqrt(x: Operand) -> Operand:
+    """One over the square root of each element."""
+    raise outside_kernel("pl.rsqrt")
 
 
-def col_sum(tile: Tile) -> Tile:
-    """One row, with the sum of each column's valid elements, in the tile's own type."""
-    raise outside_kernel("pl.col_sum")
+def reciprocal(x: Operand) -> Operand:
+    """One over each element."""
+    raise outside_kernel("pl.reciprocal")
 
 
-def transpose(tile: Tile) -> Tile:
-    """The tile with rows and columns exchanged, as `tile.T` is."""
-    raise outside_kernel("pl.transpose")
+def relu(x: Operand) -> Operand:
+    """The larger of each element and zero. NaN gives zero."""
+    raise outside_kernel("pl.relu")
 
 
-def matmul(a: Tile, b: Tile, acc: Tile | None = None) -> Tile:
-    """`a @ b`, plus `acc` if given, on a cube core. It is float32, or int32 from int8."""
-    raise outside_kernel("pl.matmul")
+def leaky_relu(x: Tile | float, slope: Tile | float) -> Any:
+    """`x` where it is positive, else `x * slope`."""
+    raise outside_kernel("pl.leaky_relu")
+
+
+def power(a: Tile | float, b: Tile | float) -> Any:
+    """Floats `a` to the power `b`, with C's rules for signs, zeros and infinities."""
+    raise outside_kernel("pl.power")
+
+
+def fmod(a: Tile | float, b: Tile | float) -> Any:
+    """The remainder with the sign of `a`, where `a % b` has the sign of `b`."""
+    raise outside_kernel("pl.fmod")
+
+
+def exp_diff(a: Tile, b: Tile | float) -> Tile:
+    """`exp(a - b)`: one instruction if `b` is a single column or row, as in a softmax."""
+    raise outside_kernel("pl.exp_diff")
+
+
+def add_add(a: Tile, b: Tile | float, c: Tile) -> Tile:
+    """`a + b + c` in one instruction."""
+    raise outside_kernel("pl.add_add")
+
+
+def sub_add(a: Tile, b: Tile | float, c: Tile) -> Tile:
+    """`a - b + c` in one instruction."""
+    raise outside_kernel("pl.sub_add")
+
+
+def axpy(alpha: float, x: Tile, y: Tile) -> Tile:
+    """`alpha * x + y` in one instruction."""
+    raise outside_kernel("pl.axpy")
+
+
+def mul_add(a: Tile, b: Tile, total: Tile) -> Tile:
+    """`a * b + total`, which the chip computes over `total`."""
+    raise outside_kernel("pl.mul_add")
+
+
+def scale_add(x: Tile, factor: Tile, addend: Tile) -> Tile:
+    """`x * factor + addend`, which the chip computes over `x`."""
+    raise outside_kernel("pl.scale_add")
+
+
+def scale_add_relu(x: Tile, factor: Tile, addend: Tile) -> Tile:
+    """`relu(x * factor + addend)` in one instruction."""
+    raise outside_kernel("pl.scale_add_relu")
+
+
+def sub_relu(a: Tile, b: Tile) -> Tile:
+    """`relu(a - b)` in one instruction."""
+    raise outside_kernel("pl.sub_relu")
+
+
+def fma(a: Tile | float, b: Tile | float, c: Tile | float) -> Any:
+    """`a * b + c`, with the product not rounded if the host has a fused multiply-add."""
+    raise outside_kernel("pl.fma")
+
+
+def add_relu_cast(a: Tile, b: Tile, dtype: Any) -> Tile:
+    """`relu(a + b)`, rounded and clamped: float32 to 16 bits, or float16 or int16 to int8."""
+    raise outside_kernel("pl.add_relu_cast")
+
+
+def sub_relu_cast(a: Tile, b: Tile, dtype: Any) -> Tile:
+    """`relu(a - b)`, rounded and clamped: float32 to 16 bits, or float16 or int16 to int8."""
+    raise outside_kernel("pl.sub_relu_cast")
+
+
+def add_dequantize_relu(a: Tile, b: Tile, scale: Tile | float) -> Tile:
+    """`relu((a + b) * scale)` of int32 tiles, as float16."""
+    raise outside_kernel("pl.add_dequantize_relu")
+
+
+def quantize(x: Tile, scale: Tile | float, offset: Tile | float = 0, dtype: Any = "int8") -> Tile:
+    """`x / scale` rounded to even, plus `offset`, clamped to int8 or uint8.
+
+    `scale` and `offset` are float32, and may be a column, to give each row its own.
+    """
+    raise outside_kernel("pl.quantize")
+
+
+def dequantize(x: Tile, scale: Tile | float, offset: Tile | float = 0) -> Tile:
+    """`(x - offset) * scale` as float32: the inverse of `quantize`."""
+    raise outside_kernel("pl.dequantize")

@@ -10,7 +10,7 @@ def load(
     at: Extents | None = None,
     shape: Extents | None = None,
     valid: Extents | None = None,
-    pad: float | None = None,
+    pad: float | Literal["zero", "max", "min"] | None = None,
 ) -> Tile:
     """Copy a tile from the last two axes of `t`. A 1-D tensor gives one row.
 
@@ -33,3 +33,8 @@ def store(
     The types must agree, except that a `pl.matmul` result is converted on the way.
     """
     raise outside_kernel("pl.store")
+
+
+def prefetch(t: Tensor, asynchronous: bool = False) -> None:
+    """A hint that `t` will be loaded soon. It changes no result."""
+    raise outside_kernel("pl.prefetch")

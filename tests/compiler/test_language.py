@@ -269,7 +269,7 @@ def test_a_cube_core_has_its_own_limits():
     for sizes, memory in [((129, 128, 8), "L0A"), ((8, 128, 136), "L0B"), ((512, 16, 256), "L0C")]:
         with pytest.raises(CompileError, match=f"ub-overflow.* of {memory} "):
             build(*sizes)
-    with pytest.raises(CompileError, match="TADD needs a vector core"):
+    with pytest.raises(CompileError, match="TADDS needs a vector core"):
         build(16, 16, 16, then_add=True)
 
 

@@ -4,15 +4,9 @@ import numpy as np
 import pytest
 
 from aicore_sim import lang as pl
-from orchestrator import Device, RingsideError
+from orchestrator import RingsideError
 
 GRID = np.arange(8 * 24, dtype=np.float32).reshape(8, 24)
-
-
-@pytest.fixture(scope="module")
-def a2a3():
-    with Device("a2a3", workers=1) as device:
-        yield device
 
 
 def test_a_write_changes_only_its_valid_region(run):
@@ -183,3 +177,19 @@ def test_double_buffering_that_overflows_is_told_a_size_that_fits(device):
     assert "would fit as 1x31744" in str(error.value)
     device.submit(blocks, out, 2, 31_744)
     assert out.item() == 5
+
+
+@pytest.mark.parametrize("valid", [(64, 256), (64, 250)])
+def test_padding_in_place_at_the_very_end_of_ub(a2a3, valid):
+    @pl.kernel
+    def pad(x: pl.In, out: pl.Out, valid: pl.Const):
+        last = pl.buffer((64, 256), np.float32, at=(184 - 64) * 1024)
+        last[...] = pl.load(x, valid=valid)
+        last[...] = pl.fill_pad(pl.with_valid(last, valid), "min")
+        pl.store(out, last)
+
+    x = np.random.default_rng(0).random((64, 256), np.float32)
+    out = a2a3.empty(x.shape)
+    a2a3.submit(pad, a2a3.tensor(x), out, valid)
+    x[:, valid[1] :] = -np.inf
+    np.testing.assert_array_equal(out.numpy(), x)

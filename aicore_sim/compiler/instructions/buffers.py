@@ -7,11 +7,11 @@ from typing import Any
 from aicore_sim import lang as pl
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder, describe, escaped, is_scalar
-from aicore_sim.compiler.element_types import BOOL
+from aicore_sim.compiler.element_types import BOOL, ELEMENTS
 from aicore_sim.compiler.instructions.movement import TEXPANDS, TILE_ELEMENT, TMOV, index_tile
 from aicore_sim.compiler.instructions.views import full_key, slice_bounds, wrapped_index
 from aicore_sim.compiler.lowering import Lowering
-from aicore_sim.compiler.table import Instruction, spelled
+from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 from runtime.limits import MAX_RANK
 
@@ -22,7 +22,13 @@ def _lower_set_element(lowering: Lowering, op: ir.Op) -> None:
     lowering.write(op.result, 0, 0, lowering.reg(op.operands[0]))
 
 
-TASSIGN = Instruction("TASSIGN", Pipe.S, lambda *_: None)
+TASSIGN = Instruction(
+    "TASSIGN",
+    Pipe.S,
+    lambda *_: None,
+    ELEMENTS,
+    form=Form("Storage and order", "pl.buffer(shape, dtype, at=n)", "storage at an address", False),
+)
 SET_ELEMENT = Instruction("set_element", Pipe.S, _lower_set_element, cores=("aiv",))
 
 
@@ -36,7 +42,7 @@ def _buffer(b: Builder, shape: Any, dtype: Any, at: Any, memory: Any) -> Any:
     memory = b.choice(memory, "on this core, `memory`", (None, *memories)) or memories[0]
     slot = ir.Storage(b.dtype(dtype), b.tile_shape(extents[-2:]), memory, b.place)
     if slot.dtype is BOOL:
-        raise b.error("a buffer holds numbers. Keep a mask in uint8, as `pl.mask_bits` gives it.")
+        raise b.error("a buffer holds numbers. Keep a mask as `pl.reinterpret(mask, np.uint8)`.")
     if at is not None:
         at = b.static(b.index(at, "`at`"), "a buffer's address")
         if at < 0 or at % ir.ROW_ALIGNMENT:

@@ -3,11 +3,21 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from aicore_sim import lang as pl
-from aicore_sim.compiler import ir, numerics
+from aicore_sim.compiler import ir, logarithms, numerics
+from aicore_sim.compiler.broadcasting import (
+    ZERO_DIVISOR,
+    adapted,
+    arithmetic,
+    build,
+    emit,
+    entry,
+    operand_type,
+    variants,
+)
 from aicore_sim.compiler.builder import (
     Builder,
     common_type,
@@ -37,116 +47,9 @@ from aicore_sim.compiler.element_types import (
     promote,
 )
 from aicore_sim.compiler.llvm_text import Reg
-from aicore_sim.compiler.lowering import Lowering, lanes_for
-from aicore_sim.compiler.table import Instruction, spelled
-from aicore_sim.lang import Pipe
+from aicore_sim.compiler.table import Form, Instruction, spelled
 
-_ZERO_DIVISOR = "an integer is divided by zero."
 _UNSATURATED_CASTS = {(F16, I8), (F16, U8), (F16, I16), (F32, I16), (I64, I32), (I32, I16)}
-
-
-def lower_elementwise(lowering: Lowering, op: ir.Op) -> Reg | None:
-    assert op.instruction.compute
-    compute, result = functools.partial(op.instruction.compute, op), op.result
-    if isinstance(result, ir.Value):
-        return compute(*map(lowering.reg, op.operands))
-    wide = [x for x in op.operands if isinstance(x, ir.Tile) and x.shape[1] != 1]
-    lanes = lanes_for([result, *wide], result.shape[1])
-    with lowering.over(result.valid, lanes) as (row, column):
-        operands = [lowering.read(x, row, column, lanes) for x in op.operands]
-        if op.instruction in (TDIV, TREM) and result.dtype.is_integer:
-            zeros = operands[1].equals(0) & lowering.valid_lanes(result, column, lanes)
-            with lowering.code.when(zeros.any(), rarely=True):
-                template = f"in row {{0}} of the tile, {_ZERO_DIVISOR}"
-                lowering.fail(op.place, "divide-by-zero", template, [row])
-        lowering.write(result, row, column, compute(*operands))
-    return None
-
-
-def entry(
-    mnemonic: str,
-    types: tuple[DType, ...],
-    compute: Callable[..., Reg],
-    fold: Callable[..., Any] | None = None,
-) -> Instruction:
-    """An instruction whose elements are `compute(op, *operands)`, on the bits as they are."""
-    return Instruction(
-        mnemonic, Pipe.V, lower_elementwise, types, ("aiv",), True, compute=compute, fold=fold
-    )
-
-
-def arithmetic(
-    mnemonic: str,
-    types: tuple[DType, ...],
-    formula: Callable[..., Reg],
-    *spellings: Hashable,
-    fold: Callable[..., Any] | None = None,
-) -> Instruction:
-    """An instruction on operands of one type. Its formula sees 16-bit floats as float32."""
-    instruction = entry(mnemonic, types, lambda _, *x: numerics.in_float32(formula, *x), fold)
-    spelled(*spellings)(lambda b, *operands: build(b, instruction, operands))
-    return instruction
-
-
-def build(b: Builder, instruction: Instruction, operands: Sequence[Any]) -> Any:
-    dtype, weak = operand_type(b, instruction, operands)
-    return emit(b, instruction, [adapted(b, x, dtype) for x in operands], dtype, weak)
-
-
-def operand_type(
-    b: Builder, instruction: Instruction, operands: Sequence[Any]
-) -> tuple[DType, bool]:
-    """The type that the operands are brought to, and whether it is weak."""
-    tiles = [b.tile(x, "an operand that is not a number") for x in operands if not is_scalar(x)]
-    if tiles:
-        dtype, weak = tiles[0].dtype, False
-        if other := next((tile for tile in tiles if tile.dtype is not dtype), None):
-            raise b.error(
-                f"the operands are {describe(tiles[0])} and {describe(other)}. The chip does not "
-                "mix types: convert one with `pl.cast`."
-            )
-    else:
-        dtype, weak = common_type(operands)
-        if instruction.types == FLOATS and not dtype.is_float:
-            dtype = F32
-        elif dtype is BOOL and BOOL not in instruction.types:
-            dtype = I64
-    b.require_type(instruction, dtype)
-    return dtype, weak
-
-
-def adapted(b: Builder, x: Any, dtype: DType) -> Any:
-    return x if isinstance(x, ir.Tile) else b.adapt(x, dtype)
-
-
-def emit(
-    b: Builder,
-    instruction: Instruction,
-    operands: Sequence[Any],
-    dtype: DType,
-    weak: bool = False,
-    **options: Any,
-) -> Any:
-    """Emit with a result of this type: a scalar, or a tile if any operand is one."""
-    tiles = [x for x in operands if isinstance(x, ir.Tile)]
-    if not tiles:
-        return b.emit(instruction, operands, ir.Value(dtype, weak), **options)
-    (rows, valid_rows), (columns, valid_columns) = (_broadcast(b, tiles, axis) for axis in (0, 1))
-    result = b.new_tile(dtype, (rows, columns), (valid_rows, valid_columns))
-    return b.emit(instruction, operands, result, **options)
-
-
-def _broadcast(b: Builder, tiles: list[ir.Tile], axis: int) -> tuple[int, ir.Index]:
-    """The result's extent and valid extent."""
-    extents = {tile.shape[axis] for tile in tiles} - {1}
-    if len(extents) > 1:
-        raise b.error(
-            f"cannot combine {' and '.join(map(describe, tiles))}. Their shapes must be equal, "
-            "except where one has a single row or column."
-        )
-    extent = extents.pop() if extents else 1
-    valid = (b.add(0, t.valid[axis], 1 if t.shape[axis] == extent else extent) for t in tiles)
-    return extent, functools.reduce(b.smaller, valid)
 
 
 def _exact_type(scalars: Sequence[Any]) -> DType:
@@ -174,23 +77,110 @@ def _shift_tile(shift: Callable[[Reg, Any], Reg]) -> Callable[[Reg, Reg], Reg]:
     return lambda x, count: shift(x, count & x.dtype.bits - 1)
 
 
-TADD = arithmetic("TADD", NUMBERS, operator.add, operator.add, fold=operator.add)
-TSUB = arithmetic("TSUB", NUMBERS, operator.sub, operator.sub, fold=operator.sub)
-TMUL = arithmetic("TMUL", NUMBERS, operator.mul, operator.mul, fold=operator.mul)
-TDIV = arithmetic("TDIV", NUMBERS, numerics.divide, fold=operator.truediv)
-TREM = arithmetic("TREM", NUMBERS, numerics.remainder, fold=operator.mod)
-TMAX = arithmetic("TMAX", NUMBERS, numerics.maximum, pl.maximum, fold=max)
-TMIN = arithmetic("TMIN", NUMBERS, numerics.minimum, pl.minimum, fold=min)
-TNEG = arithmetic("TNEG", NUMBERS, operator.neg, operator.neg, fold=operator.neg)
-TABS = arithmetic("TABS", NUMBERS, numerics.absolute, pl.abs, fold=abs)
-TEXP = arithmetic("TEXP", FLOATS, numerics.exp, pl.exp)
-TSQRT = arithmetic("TSQRT", FLOATS, lambda x: x.intrinsic("sqrt"), pl.sqrt, fold=math.sqrt)
-TAND = arithmetic("TAND", BITS, operator.and_, operator.and_, fold=operator.and_)
-TOR = arithmetic("TOR", BITS, operator.or_, operator.or_, fold=operator.or_)
-TXOR = arithmetic("TXOR", BITS, operator.xor, operator.xor, fold=operator.xor)
-TNOT = arithmetic("TNOT", BITS, operator.invert, operator.invert)
-TSHL = arithmetic("TSHL", INTEGERS, _shift_tile(operator.lshift))
-TSHR = arithmetic("TSHR", INTEGERS, _shift_tile(operator.rshift))
+def relu(x: Reg) -> Reg:
+    return numerics.maximum(x, x.like(0))
+
+
+def _binary(usage: str, meaning: str) -> Form:
+    return Form("Binary", usage, meaning)
+
+
+def _unary(
+    name: str, types: tuple[DType, ...], formula: Any, meaning: str, fold: Any = None
+) -> Any:
+    form = Form("Unary", f"pl.{name}(a)", meaning)
+    mnemonic = "TRECIP" if name == "reciprocal" else f"T{name.upper()}"
+    return arithmetic(mnemonic, types, formula, getattr(pl, name), fold=fold, form=form)
+
+
+def _operator(mnemonic: str, types: tuple[DType, ...], function: Any, form: Form) -> Instruction:
+    return arithmetic(mnemonic, types, function, function, fold=function, form=form)
+
+
+TADD = _operator("TADD", NUMBERS, operator.add, _binary("a + b", "the sum"))
+TSUB = _operator("TSUB", NUMBERS, operator.sub, _binary("a - b", "the difference"))
+TMUL = _operator("TMUL", NUMBERS, operator.mul, _binary("a * b", "the product"))
+TDIV = arithmetic(
+    "TDIV",
+    NUMBERS,
+    numerics.divide,
+    fold=operator.truediv,
+    form=_binary("a / b", "the quotient; integers truncate"),
+    a2a3_lacks=INTEGERS,
+)
+TMAX = arithmetic(
+    "TMAX",
+    NUMBERS,
+    numerics.maximum,
+    pl.maximum,
+    fold=max,
+    form=_binary("pl.maximum(a, b)", "the larger"),
+)
+TMIN = arithmetic(
+    "TMIN",
+    NUMBERS,
+    numerics.minimum,
+    pl.minimum,
+    fold=min,
+    form=_binary("pl.minimum(a, b)", "the smaller"),
+)
+TREM = arithmetic(
+    "TREM",
+    NUMBERS,
+    numerics.remainder,
+    fold=operator.mod,
+    form=_binary("a % b", "the remainder, signed like b"),
+)
+TFMOD = arithmetic(
+    "TFMOD",
+    NUMBERS,
+    numerics.truncated_remainder,
+    form=_binary("pl.fmod(a, b)", "the remainder, signed like a"),
+)
+TPOW = arithmetic(
+    "TPOW", FLOATS, logarithms.power, pl.power, form=_binary("pl.power(a, b)", "a to the power b")
+)
+TPRELU = arithmetic(
+    "TPRELU",
+    NUMBERS,
+    lambda x, slope: (x > 0).select(x, x * slope),
+    pl.leaky_relu,
+    form=_binary("pl.leaky_relu(a, b)", "a if a > 0, else a · b"),
+)
+
+TAND = _operator("TAND", BITS, operator.and_, Form("Bitwise", "a & b", "and"))
+TOR = _operator("TOR", BITS, operator.or_, Form("Bitwise", "a | b", "or"))
+TXOR = _operator("TXOR", BITS, operator.xor, Form("Bitwise", "a ^ b", "exclusive or"))
+TNOT = arithmetic("TNOT", BITS, operator.invert, operator.invert, form=Form("Bitwise", "~a", "not"))
+TSHL = arithmetic(
+    "TSHL",
+    INTEGERS,
+    _shift_tile(operator.lshift),
+    form=Form("Bitwise", "a << b", "shifted by b modulo the width"),
+)
+TSHR = arithmetic(
+    "TSHR",
+    INTEGERS,
+    _shift_tile(operator.rshift),
+    form=Form("Bitwise", "a >> b", "shifted by b modulo the width, keeping any sign"),
+)
+
+TNEG = _operator("TNEG", NUMBERS, operator.neg, Form("Unary", "-a", "the negative"))
+TABS = _unary("abs", NUMBERS, numerics.absolute, "the magnitude", abs)
+TEXP = _unary("exp", FLOATS, numerics.exp, "e to the power a")
+TLOG = _unary("log", FLOATS, logarithms.log, "the natural logarithm")
+TSQRT = _unary("sqrt", FLOATS, lambda x: x.intrinsic("sqrt"), "√a", math.sqrt)
+TRSQRT = _unary("rsqrt", FLOATS, lambda x: x.like(1) / x.intrinsic("sqrt"), "1 / √a")
+TRECIP = _unary("reciprocal", FLOATS, lambda x: x.like(1) / x, "1 / a")
+TRELU = _unary("relu", NUMBERS, relu, "the larger of a and 0")
+
+for _base in (TADD, TSUB, TMUL, TDIV, TMAX, TMIN):
+    _name = _base.mnemonic[1:]
+    variants(_base, s=f"T{_name}S", column=f"TROWEXPAND{_name}", row=f"TCOLEXPAND{_name}")
+for _base in (TREM, TFMOD, TPOW, TAND, TOR, TXOR, TSHL, TSHR):
+    variants(_base, s=f"{_base.mnemonic}S")
+variants(TPRELU, s="TLRELU")
+
 FLOOR_DIVIDE = arithmetic("floor_divide", NUMBERS, numerics.floor_divide, fold=operator.floordiv)
 SHIFT_LEFT = arithmetic(
     "shift_left", INTEGERS, _shift_scalar(operator.lshift), fold=lambda x, n: x << min(n, 64)
@@ -212,13 +202,22 @@ TCMP = entry(
     EVERY_TYPE,
     lambda op, *x: numerics.in_float32(_COMPARISONS[op.options["test"]][1], *x),
     lambda x, y, test: _COMPARISONS[test][0](x, y),
+    form=Form("Predicate", "a < b", "a mask; also `==`, `!=`, `<=`, `>` and `>=`"),
 )
-TSEL = entry("TSEL", EVERY_TYPE, lambda _, mask, x, y: mask.select(x, y))
+TSEL = entry(
+    "TSEL",
+    EVERY_TYPE,
+    lambda _, mask, x, y: mask.select(x, y),
+    form=Form("Predicate", "pl.select(mask, a, b)", "a where the mask is set, else b"),
+)
+variants(TCMP, s="TCMPS")
+variants(TSEL, s="TSELS")
 TCVT = entry(
     "TCVT",
     EVERY_TYPE,
     lambda op, x: numerics.convert(x, op.result.dtype, **op.options),
     lambda x: x,
+    form=Form("Unary", "pl.cast(a, dtype, mode, saturate)", "a in another type"),
 )
 
 
@@ -231,6 +230,8 @@ def _compare(b: Builder, *operands: Any, test: str) -> Any:
     else:
         dtype, _ = operand_type(b, TCMP, operands)
         converted = [adapted(b, x, dtype) for x in operands]
+        if dtype is I32 and test != "EQ":  # its instruction tests equality, whatever is asked
+            b.require_a5("comparison of int32 tiles except `==`")
     return emit(b, TCMP, converted, BOOL, test=test)
 
 
@@ -242,13 +243,11 @@ def _divide(b: Builder, x: Any, y: Any, *, on_scalars: Instruction, on_tiles: In
     dtype, weak = operand_type(b, on_tiles, [x, y])
     if is_scalar(x) and is_scalar(y):
         if dtype.is_integer:
-            b.check(b.apply(operator.ne, y, 0), "divide-by-zero", _ZERO_DIVISOR)
+            b.check(b.apply(operator.ne, y, 0), "divide-by-zero", ZERO_DIVISOR)
             dtype = F32 if on_scalars is TDIV else dtype
         return emit(b, on_scalars, [b.adapt(x, dtype), b.adapt(y, dtype)], dtype, weak)
     if on_scalars is FLOOR_DIVIDE and dtype.is_float:
         raise b.error('float tiles have no `//`. Use `pl.cast(a / b, np.float32, "floor")`.')
-    if on_tiles is TDIV and dtype.is_integer and b.settings.chip.isa == "a2a3":
-        raise b.error(f"{b.settings.chip.name} cannot divide integer tiles. Cast them to float32.")
     return build(b, on_tiles, [x, y])
 
 
@@ -260,6 +259,7 @@ def _shift(b: Builder, x: Any, y: Any, *, on_scalars: Instruction, on_tiles: Ins
 spelled(operator.truediv)(functools.partial(_divide, on_scalars=TDIV, on_tiles=TDIV))
 spelled(operator.floordiv)(functools.partial(_divide, on_scalars=FLOOR_DIVIDE, on_tiles=TDIV))
 spelled(operator.mod)(functools.partial(_divide, on_scalars=TREM, on_tiles=TREM))
+spelled(pl.fmod)(functools.partial(_divide, on_scalars=TFMOD, on_tiles=TFMOD))
 spelled(operator.lshift)(functools.partial(_shift, on_scalars=SHIFT_LEFT, on_tiles=TSHL))
 spelled(operator.rshift)(functools.partial(_shift, on_scalars=SHIFT_RIGHT, on_tiles=TSHR))
 
@@ -276,11 +276,14 @@ def _absolute(b: Builder, x: Any) -> Any:
 
 @spelled(operator.pow)
 def _power(b: Builder, base: Any, exponent: Any) -> Any:
-    exponent = b.static(exponent, "an exponent")
+    if not any(type_of(x).is_float for x in (base, exponent) if is_scalar(x) or type(x) is ir.Tile):
+        exponent = b.static(exponent, "the exponent of an integer")
+        if not is_number(exponent) or exponent not in range(65):
+            raise b.error(f"an integer's exponent must be 0 to 64, not {describe(exponent)}.")
     if exponent == 0.5:
         return build(b, TSQRT, [base])
     if not is_number(exponent) or not 0 <= exponent <= 64 or exponent % 1:
-        raise b.error(f"an exponent must be 0.5 or a whole number to 64, not {describe(exponent)}.")
+        return build(b, TPOW, [base, exponent])
     base = build(b, TMUL, [base, 1.0]) if isinstance(exponent, float) else base
     result = base if exponent else _select(b, True, 1, base)
     for digit in f"{int(exponent):b}"[1:]:

@@ -11,7 +11,7 @@ from aicore_sim import lang as pl
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.instructions.views import check_in_tensor
-from aicore_sim.compiler.table import Instruction, spelled
+from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 
 FLAG_IDS = 8
@@ -20,12 +20,23 @@ CORE_PIPES = {
     "aic": (Pipe.S, Pipe.MTE2, Pipe.MTE1, Pipe.M, Pipe.FIX, Pipe.MTE3),
 }
 
+
+def _entry(mnemonic: str, usage: str, meaning: str, lower: Any = lambda *_: None) -> Instruction:
+    form = Form("Storage and order", usage, meaning, bundle=False)
+    return Instruction(mnemonic, Pipe.S, lower, types=(), form=form)
+
+
 # A flag's operand is its id, and its options are `src` and `dst`.
-SET_FLAG = Instruction("SET_FLAG", Pipe.S, lambda *_: None)
-WAIT_FLAG = Instruction("WAIT_FLAG", Pipe.S, lambda *_: None)
-PIPE_BARRIER = Instruction("PIPE_BARRIER", Pipe.S, lambda *_: None)
+SET_FLAG = _entry("SET_FLAG", "pl.set_flag(src, dst, n)", "signals another pipe")
+WAIT_FLAG = _entry("WAIT_FLAG", "pl.wait_flag(src, dst, n)", "waits for that signal")
+PIPE_BARRIER = _entry("PIPE_BARRIER", "pl.pipe_barrier(pipe)", "drains a pipe")
 # Its operand, if any, is the view whose lines it concerns. The host drops every line regardless.
-DCCI = Instruction("DCCI", Pipe.S, lambda lowering, _: lowering.service(abi.CACHE_INVALIDATE))
+DCCI = _entry(
+    "DCCI",
+    "pl.dcci(tensor)",
+    "writes back and forgets cached lines",
+    lambda lowering, _: lowering.service(abi.CACHE_INVALIDATE),
+)
 
 
 def _pipe(b: Builder, x: Any, what: str, *extra: Pipe) -> Pipe:

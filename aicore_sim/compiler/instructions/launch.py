@@ -9,7 +9,7 @@ from aicore_sim.compiler.builder import Builder
 from aicore_sim.compiler.element_types import BOOL, F32, I32, I64, U32
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, offset_of
-from aicore_sim.compiler.table import Instruction, spelled
+from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 
 
@@ -43,7 +43,15 @@ def _lower_sync_all(lowering: Lowering, op: ir.Op) -> None:
 ARGUMENT = Instruction("argument", Pipe.S, _lower_argument)
 EXTENT = Instruction("extent", Pipe.S, _lower_extent)
 POSITION = Instruction("position", Pipe.S, _lower_position)
-SYNCALL = Instruction("SYNCALL", Pipe.S, _lower_sync_all, waits_for_blocks=True, orders_cores=True)
+SYNCALL = Instruction(
+    "SYNCALL",
+    Pipe.S,
+    _lower_sync_all,
+    waits_for_blocks=True,
+    orders_cores=True,
+    types=(),
+    form=Form("Storage and order", "pl.sync_all()", "waits for every block of the task", False),
+)
 
 
 def scalar_argument(b: Builder, kind: str, slot: int) -> Any:

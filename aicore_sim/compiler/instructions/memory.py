@@ -5,16 +5,18 @@ from typing import Any
 
 from aicore_sim import lang as pl
 from aicore_sim.compiler import ir, numerics
+from aicore_sim.compiler.broadcasting import emit
 from aicore_sim.compiler.builder import Builder, describe
-from aicore_sim.compiler.element_types import NUMBERS
+from aicore_sim.compiler.element_types import BOOL, ELEMENTS, NUMBERS, U8
 from aicore_sim.compiler.global_memory import Elements, update_atomically, widest_atomic
 from aicore_sim.compiler.instructions import views
-from aicore_sim.compiler.instructions.elementwise import TADD, TMAX, TMIN
-from aicore_sim.compiler.instructions.movement import fill
+from aicore_sim.compiler.instructions.elementwise import TADD, TCVT, TMAX, TMIN
+from aicore_sim.compiler.instructions.movement import fill, pad_value
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, lanes_for
-from aicore_sim.compiler.table import Instruction, spelled
+from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
+from runtime.records import round_up
 
 _ATOMICS = {"add": TADD, "max": TMAX, "min": TMIN}
 
@@ -63,8 +65,9 @@ def _lower_store(lowering: Lowering, op: ir.Op) -> None:
     (view, tile), elements = op.operands, Elements(lowering, op)
     elements.bypass_cache()
     address, pitch = lowering.home(tile.storage)
-    if tile.dtype is not view.dtype:
+    if tile.dtype is not view.dtype or tile.dtype is BOOL:
         address, lanes = lowering.core_field("scratch"), lanes_for([tile], tile.shape[1])
+        pitch = lowering.reg(round_up(tile.shape[1], lanes) * view.dtype.size)
         with lowering.over(tile.valid, lanes) as (row, column):
             values = _converted(lowering.read(tile, row, column, lanes), view)
             lowering.code.store(address + row * pitch + column * view.dtype.size, values)
@@ -118,9 +121,46 @@ def _lower_scalar_store(lowering: Lowering, op: ir.Op) -> None:
     element.mark_written()
 
 
-TLOAD = Instruction("TLOAD", Pipe.MTE2, _lower_load, gm="read")
-TSTORE = Instruction("TSTORE", Pipe.MTE3, _lower_store, gm="write")
-TSTORE_ATOMIC = Instruction("TSTORE_ATOMIC", Pipe.MTE3, _lower_atomic_store, NUMBERS, gm="update")
+def _form(usage: str, meaning: str, bundle: bool = False) -> Form:
+    return Form("Memory", usage, meaning, bundle)
+
+
+TLOAD = Instruction(
+    "TLOAD",
+    Pipe.MTE2,
+    _lower_load,
+    gm="read",
+    form=_form("pl.load(tensor)", "from GM", bundle=True),
+)
+TSTORE = Instruction(
+    "TSTORE",
+    Pipe.MTE3,
+    _lower_store,
+    gm="write",
+    form=_form(
+        "pl.store(tensor, a)", "to GM; a product goes on FIX, and may be narrowed", bundle=True
+    ),
+)
+TSTORE_ATOMIC = Instruction(
+    "TSTORE_ATOMIC",
+    Pipe.MTE3,
+    _lower_atomic_store,
+    NUMBERS,
+    gm="update",
+    form=_form('pl.store(tensor, a, atomic="add")', "combines with what GM holds"),
+)
+TPREFETCH = Instruction(
+    "TPREFETCH",
+    Pipe.MTE2,
+    lambda *_: None,
+    form=_form("pl.prefetch(tensor)", "a hint, which changes no result", bundle=True),
+)
+TPREFETCH_ASYNC = Instruction(
+    "TPREFETCH_ASYNC",
+    Pipe.MTE2,
+    lambda *_: None,
+    form=_form("pl.prefetch(tensor, asynchronous=True)", "the same, not waited for"),
+)
 SCALAR_LOAD = Instruction("scalar_load", Pipe.S, _lower_scalar_load, gm="read", cached=True)
 SCALAR_STORE = Instruction("scalar_store", Pipe.S, _lower_scalar_store, gm="write", cached=True)
 
@@ -180,10 +220,19 @@ def _load(b: Builder, t: Any, at: Any, shape: Any, valid: Any, pad: Any) -> Any:
         *counts,
     )
     window = _window(b, plane, starts, counts)
+    dtype = U8 if plane.dtype is BOOL else plane.dtype  # a bool is a byte in GM, and then a bit
     if pad is None or counts == shape:
-        return b.emit(TLOAD, [window], b.new_tile(plane.dtype, shape, counts))
-    padding = b.convert(b.scalar(pad, "`pad`"), plane.dtype)
-    return b.emit(TLOAD, [window, padding], b.new_tile(plane.dtype, shape))
+        tile = b.emit(TLOAD, [window], b.new_tile(dtype, shape, counts))
+    else:
+        padding = b.convert(pad_value(b, pad, plane.dtype), dtype)
+        tile = b.emit(TLOAD, [window, padding], b.new_tile(dtype, shape))
+    return tile if dtype is plane.dtype else emit(b, TCVT, [tile], BOOL)
+
+
+@spelled(pl.prefetch)
+def _prefetch(b: Builder, t: Any, asynchronous: Any) -> None:
+    later = b.choice(asynchronous, "`asynchronous`", (True, False))
+    b.emit(TPREFETCH_ASYNC if later else TPREFETCH, [_tensor(b, t, "pl.prefetch")])
 
 
 @spelled(pl.store)
@@ -191,7 +240,7 @@ def _store(b: Builder, t: Any, x: Any, at: Any = None, atomic: Any = None) -> No
     view, tile = _tensor(b, t, "pl.store"), b.tile(x, "what `pl.store` stores")
     b.choice(atomic, "`atomic`", (None, *_ATOMICS))
     is_accumulator = tile.storage.memory == "L0C"
-    converts = is_accumulator and view.dtype in NUMBERS and view.dtype.size <= tile.dtype.size
+    converts = is_accumulator and view.dtype in ELEMENTS and view.dtype.size <= tile.dtype.size
     if tile.dtype is not view.dtype and not converts:
         raise b.error(
             f"cannot store {describe(tile)} in `{view.tensor.name}`, which is {view.dtype}. A "

@@ -7,10 +7,11 @@ from typing import Any
 from aicore_sim import lang as pl
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder
+from aicore_sim.compiler.element_types import BOOL, E4M3, LARGEST_FINITE, DType
 from aicore_sim.compiler.instructions.views import full_key, slice_bounds, wrapped_index
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import VECTOR_BYTES, Lowering, lanes_for
-from aicore_sim.compiler.table import Instruction, spelled
+from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 
 _TRANSPOSE_BLOCK = 8
@@ -51,13 +52,15 @@ def _lower_extract(lowering: Lowering, op: ir.Op) -> None:
     source, target, code = op.operands[0], op.result, lowering.code
     top, left = map(lowering.reg, op.operands[1:])
     down, across = op.options["steps"]
-    run = lowering.reg(target.valid[1] if across == 1 else 1) * target.dtype.size
-    with lowering.over((target.valid[0], 1 if across == 1 else target.valid[1]), 1) as (
-        row,
-        column,
-    ):
-        first = lowering.address(source, top + row * down, left + column * across)
-        code.copy_bytes(lowering.address(target, row, column), first, run)
+    if across != 1 or target.dtype is BOOL:
+        with lowering.over(target.valid, 1) as (row, column):
+            value = lowering.read(source, top + row * down, left + column * across, 1)
+            lowering.write(target, row, column, value)
+        return
+    run = lowering.reg(target.valid[1]) * target.dtype.size
+    with code.loop(lowering.reg(target.valid[0])) as row:
+        first = lowering.address(source, top + row * down, left)
+        code.copy_bytes(lowering.address(target, row), first, run)
 
 
 def _lower_element(lowering: Lowering, op: ir.Op) -> Reg:
@@ -65,10 +68,31 @@ def _lower_element(lowering: Lowering, op: ir.Op) -> Reg:
     return lowering.read(tile, lowering.reg(row), lowering.reg(column), 1)
 
 
-TEXPANDS = Instruction("TEXPANDS", Pipe.V, lambda low, op: fill(low, op.result, *op.operands))
-TMOV = Instruction("TMOV", Pipe.V, _lower_move, in_place=True)
-TTRANS = Instruction("TTRANS", Pipe.V, _lower_transpose)
-TEXTRACT = Instruction("TEXTRACT", Pipe.V, _lower_extract)
+TEXPANDS = Instruction(
+    "TEXPANDS",
+    Pipe.V,
+    lambda low, op: fill(low, op.result, *op.operands),
+    form=Form("Generating", "pl.full(shape, s, dtype)", "s in every element"),
+)
+TMOV = Instruction(
+    "TMOV",
+    Pipe.V,
+    _lower_move,
+    in_place=True,
+    form=Form("Movement", "pl.copy(a)", "a copy; also each move between a cube core's memories"),
+)
+TTRANS = Instruction(
+    "TTRANS",
+    Pipe.V,
+    _lower_transpose,
+    form=Form("Movement", "pl.transpose(a)", "rows and columns exchanged"),
+)
+TEXTRACT = Instruction(
+    "TEXTRACT",
+    Pipe.V,
+    _lower_extract,
+    form=Form("Movement", "pl.extract(a, (m, n), shape)", "the window at row m, column n"),
+)
 TILE_ELEMENT = Instruction("tile_element", Pipe.S, _lower_element, cores=("aiv",))
 
 
@@ -80,6 +104,44 @@ def moved(b: Builder, tile: ir.Tile, memory: ir.Memory) -> ir.Tile:
     result.storage.name = tile.storage.name
     b.emit(TMOV, [tile], result)
     return result
+
+
+def pad_value(b: Builder, x: Any, dtype: DType) -> ir.Value:
+    if isinstance(x, str):
+        top = LARGEST_FINITE[dtype] if dtype is E4M3 else math.inf
+        lowest, highest = (-top, top) if dtype.is_float else (dtype.lowest, dtype.highest)
+        named = {"zero": 0, "max": highest, "min": lowest}
+        x = named[b.choice(x, "padding that is not a number", tuple(named))]
+    return b.convert(b.scalar(x, "the padding"), dtype)
+
+
+@spelled(pl.copy)
+def _copy(b: Builder, x: Any) -> Any:
+    tile = b.tile(x, "the argument of `pl.copy`")
+    return b.emit(TMOV, [tile], b.new_tile(tile.dtype, tile.shape, tile.valid))
+
+
+@spelled(pl.extract)
+def _extract(b: Builder, x: Any, at: Any, shape: Any) -> Any:
+    starts = b.pair(at if isinstance(at, tuple) else (0, at), "`at`")
+    if any(isinstance(start, int) and start < 0 for start in starts):
+        raise b.error(f"`at` counts from the tile's first element, so it cannot be {starts}.")
+    key = (slice(i, b.add(i, n)) for i, n in zip(starts, b.tile_shape(shape), strict=True))
+    return index_tile(b, b.tile(x, "what `pl.extract` reads"), tuple(key))
+
+
+@spelled(pl.with_valid)
+def _with_valid(b: Builder, x: Any, valid: Any) -> ir.Tile:
+    tile, counts = b.tile(x, "the first argument of `pl.with_valid`"), b.pair(valid, "`valid`")
+    b.check(
+        b.all_of(*(b.below(n, b.add(old, 1)) for n, old in zip(counts, tile.valid, strict=True))),
+        "out-of-bounds",
+        "`valid` is ({}, {}), which is not within the tile's valid region, {}x{}. "
+        "Only `pl.fill_pad` enlarges that.",
+        *counts,
+        *tile.valid,
+    )
+    return ir.Tile(tile.storage, counts)
 
 
 @spelled(pl.full)

@@ -8,9 +8,9 @@ from typing import Any
 
 from aicore_sim import lang as pl
 from aicore_sim.compiler import ir, numerics
+from aicore_sim.compiler.broadcasting import entry
 from aicore_sim.compiler.builder import Builder, describe, is_weak, type_of
 from aicore_sim.compiler.element_types import BOOL, I32, I64, INTEGERS, U32, U64, UNSIGNED, DType
-from aicore_sim.compiler.instructions.elementwise import entry
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.simt.lowering import SimtLowering, count_zeros
 from aicore_sim.compiler.simt.nodes import require_simt, warp_instruction
