@@ -11,6 +11,7 @@ FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
 
 _COMMANDS = {
     "run": "run a program's main(dev), or a bundled example",
+    "bundle": "validate and run bundle text, and print its tiles",
     "examples": "list the bundled examples, or copy one out to edit",
     "inspect": "show what a kernel takes of its core, and how it is launched",
     "pool": "serve this host's devices, warm",

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from aicore_sim import abi, metadata
+from aicore_sim.bundles.printer import print_bundles
 from aicore_sim.compiled import TensorSpec
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.memory_plan import capacities
@@ -38,6 +39,8 @@ def sections(kernel: Kernel, specs: Sequence[Any], settings: Settings) -> str:
         *(_memory(program, resources, settings, name) for name in _memories(kernel, settings)),
         _launch(resources, settings),
     ]
+    if not kernel.is_simt:
+        parts.append(iter(["Bundles", *print_bundles(kernel, specs, settings).splitlines()]))
     return "\n".join("\n" + "\n  ".join(lines) for lines in parts)
 
 

@@ -2,13 +2,14 @@
 
 import inspect
 import itertools
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from aicore_sim.compiled import TensorSpec
-from aicore_sim.compiler import ir
+from aicore_sim.compiler import ir, reference
 from aicore_sim.compiler.element_types import BY_NAME
 from aicore_sim.compiler.pipeline import read_kernel
 from aicore_sim.compiler.table import INSTRUCTIONS
@@ -155,7 +156,7 @@ def test_against_numpy(device, run, module_from, type_name, shape, regions):
 
 
 def test_every_vector_instruction_has_a_case():
-    tested_elsewhere = ("Memory", "Storage and order")
+    tested_elsewhere = ("Memory", "Storage and order", "Between cores")
     listed = {
         name
         for name, each in INSTRUCTIONS.items()
@@ -166,3 +167,9 @@ def test_every_vector_instruction_has_a_case():
 
 def test_the_random_oracle_gives_philoxs_published_answer():
     assert oracles.philox(0, 0) == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+
+
+def test_the_reference_page_is_current():
+    written = (Path(__file__).parents[2] / "docs/instructions.md").read_text("utf-8")
+    remedy = "run: python -m aicore_sim.compiler.reference > docs/instructions.md"
+    assert written == reference.page(), remedy

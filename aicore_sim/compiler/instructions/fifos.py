@@ -10,11 +10,11 @@ from aicore_sim import abi
 from aicore_sim import lang as pl
 from aicore_sim.compiler import ir, numerics
 from aicore_sim.compiler.builder import Builder, describe, escaped
-from aicore_sim.compiler.element_types import I32, I64, NUMBERS
+from aicore_sim.compiler.element_types import ELEMENTS, I32, I64, NUMBERS
 from aicore_sim.compiler.instructions.signals import acquire, release, wait_for
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, lanes_for, offset_of
-from aicore_sim.compiler.table import Instruction, spelled
+from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 from aicore_sim.lang.cooperation import PLACES
 from runtime.records import CACHE_LINE, round_up
@@ -153,8 +153,24 @@ def _lower_lane(lowering: Lowering, op: ir.Op) -> Reg:
     return lowering.invariant(lowering.core, offset_of(abi.CoreContext, "aiv_lane"), I32)
 
 
-TPUSH = Instruction("TPUSH", Pipe.MTE3, _lower_push, orders_cores=True)
-TPOP = Instruction("TPOP", Pipe.MTE2, _lower_pop, orders_cores=True)
+TPUSH = Instruction(
+    "TPUSH",
+    Pipe.MTE3,
+    _lower_push,
+    ELEMENTS,
+    orders_cores=True,
+    form=Form(
+        "Between cores", "fifo.push(a)", "takes a free slot, fills it and publishes it", False
+    ),
+)
+TPOP = Instruction(
+    "TPOP",
+    Pipe.MTE2,
+    _lower_pop,
+    ELEMENTS,
+    orders_cores=True,
+    form=Form("Between cores", "fifo.pop()", "takes the oldest tile, and frees its slot", False),
+)
 VALID_EXTENT = Instruction("fifo_valid_extent", Pipe.S, _lower_valid_extent, orders_cores=True)
 DRAIN = Instruction("fifo_drain", Pipe.S, _lower_drain, orders_cores=True)
 AIV_LANE = Instruction("aiv_lane", Pipe.S, _lower_lane)

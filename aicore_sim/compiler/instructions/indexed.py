@@ -10,14 +10,14 @@ from aicore_sim import abi
 from aicore_sim import lang as pl
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder, describe
-from aicore_sim.compiler.element_types import BF16, F16, F32, I8, I16, I32, I64, U32
+from aicore_sim.compiler.element_types import BF16, BOOL, ELEMENTS, F16, F32, I8, I16, I32, I64, U32
 from aicore_sim.compiler.global_memory import Elements, update_atomically
 from aicore_sim.compiler.instructions.elementwise import TADD, TMAX, TMIN
 from aicore_sim.compiler.instructions.movement import fill
 from aicore_sim.compiler.instructions.views import NEW_AXIS
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, offset_of
-from aicore_sim.compiler.table import Instruction, spelled
+from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 
 _COMBINE = {"add": TADD, "max": TMAX, "min": TMIN}
@@ -152,10 +152,36 @@ def _lower_atomic_scatter(lowering: Lowering, op: ir.Op) -> None:
         part.mark_written()
 
 
-MGATHER = Instruction("MGATHER", Pipe.V, _lower_gather, gm="read")
-MSCATTER = Instruction("MSCATTER", Pipe.V, _lower_scatter, cores=("aiv",), gm="write")
+MGATHER = Instruction(
+    "MGATHER",
+    Pipe.V,
+    _lower_gather,
+    ELEMENTS,
+    gm="read",
+    form=Form("Memory", "pl.gather(tensor, index)", "rows or elements of GM", False),
+)
+MSCATTER = Instruction(
+    "MSCATTER",
+    Pipe.V,
+    _lower_scatter,
+    ELEMENTS,
+    cores=("aiv",),
+    gm="write",
+    form=Form("Memory", "pl.scatter(tensor, a, index)", "to rows or elements of GM", False),
+)
 MSCATTER_ATOMIC = Instruction(
-    "MSCATTER_ATOMIC", Pipe.V, _lower_atomic_scatter, cores=("aiv",), gm="update"
+    "MSCATTER_ATOMIC",
+    Pipe.V,
+    _lower_atomic_scatter,
+    ELEMENTS,
+    cores=("aiv",),
+    gm="update",
+    form=Form(
+        "Memory",
+        'pl.scatter(tensor, a, index, atomic="add")',
+        "combining with what GM holds, in fewer types on a2a3",
+        False,
+    ),
 )
 
 
@@ -163,6 +189,8 @@ def _checked(b: Builder, name: str, t: Any, index: Any, mode: Any) -> dict[str, 
     """Check what the two have in common, and return their options."""
     if not isinstance(t, ir.View):
         raise b.error(f"the first argument of `{name}` must be a tensor, not {describe(t)}.")
+    if t.dtype is BOOL:
+        raise b.error(f"`{name}` moves numbers, and `{t.tensor.name}` is bool. Keep it as uint8.")
     if b.tile(index, "`index`").dtype not in (I32, U32):
         raise b.error(f"`index` must be int32 or uint32, not {describe(index)}. Use `pl.cast`.")
     on_a5 = b.settings.chip.isa == "a5"

@@ -69,7 +69,7 @@ def _entry(mnemonic: str, unit: str, usage: str, meaning: str, bundle: Any = Fal
 
 
 TGATHER = _entry("TGATHER", "flat", "pl.take(a, index)", "`a.flat[index]`")
-TGATHERB = _entry("TGATHERB", "byte", "pl.take_bytes(a, index)", "the same, by byte offset")
+TGATHERB = _entry("TGATHERB", "byte", "pl.take_bytes(a, index)", "TGATHER, by byte offset")
 TGATHER_ROW = _entry(
     "TGATHER_ROW", "row", "pl.take(a, index, axis=0)", "`a[index[i, j], j]`", "TGATHER"
 )

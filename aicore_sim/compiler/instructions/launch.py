@@ -50,7 +50,7 @@ SYNCALL = Instruction(
     waits_for_blocks=True,
     orders_cores=True,
     types=(),
-    form=Form("Storage and order", "pl.sync_all()", "waits for every block of the task", False),
+    form=Form("Between cores", "pl.sync_all()", "waits for every block of the task", False),
 )
 
 

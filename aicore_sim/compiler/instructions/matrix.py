@@ -122,7 +122,9 @@ def _products(suffix: str, usage: str, meaning: str, types: tuple[DType, ...]) -
     """The entry for any number of rows, and the entry for one."""
     forms = {
         "TMATMUL": Form("Matrix", usage, meaning, bundle=suffix != "_MX"),
-        "TGEMV": Form("Matrix", usage, "the same, where left is one row", bundle=suffix != "_MX"),
+        "TGEMV": Form(
+            "Matrix", usage, f"TMATMUL{suffix}, where left is one row", bundle=suffix != "_MX"
+        ),
     }
     return [
         Instruction(

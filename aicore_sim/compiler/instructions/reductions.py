@@ -172,7 +172,11 @@ reduction("row_argmax", TMAX, "the first column that holds the largest, as int32
 reduction("row_argmin", TMIN, "the first column that holds the smallest")
 TCOLSUM = reduction("col_sum", TADD, "each column's sum, from the top")
 TCOLSUM_TREE = _entry(
-    "TCOLSUM_TREE", _lower_column_tree, "pl.col_sum(a, tree=True)", "the same, in pairs", False
+    "TCOLSUM_TREE",
+    _lower_column_tree,
+    "pl.col_sum(a, tree=True)",
+    "each column's sum, in pairs",
+    False,
 )
 reduction("col_prod", TMUL, "each column's product")
 reduction("col_max", TMAX, "each column's largest")

@@ -12,7 +12,7 @@ from aicore_sim.compiler.global_memory import Elements
 from aicore_sim.compiler.instructions import views
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, offset_of
-from aicore_sim.compiler.table import Instruction, spelled
+from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 
 
@@ -77,8 +77,26 @@ def wait_for(
 WINDOW_FIELD = Instruction(
     "peer", Pipe.S, lambda lowering, op: _window_field(lowering, **op.options)
 )
-TNOTIFY = Instruction("TNOTIFY", Pipe.S, _lower_notify, (I32,), gm="update", orders_cores=True)
-TWAIT = Instruction("TWAIT", Pipe.S, _lower_wait, (I32,), gm="read", orders_cores=True)
+TNOTIFY = Instruction(
+    "TNOTIFY",
+    Pipe.S,
+    _lower_notify,
+    (I32,),
+    gm="update",
+    orders_cores=True,
+    form=Form(
+        "Between cores", "pl.notify(tensor, n)", "adds to a counter, on this chip or a peer", False
+    ),
+)
+TWAIT = Instruction(
+    "TWAIT",
+    Pipe.S,
+    _lower_wait,
+    (I32,),
+    gm="read",
+    orders_cores=True,
+    form=Form("Between cores", "pl.wait(tensor, n, m)", "waits until a counter reaches m", False),
+)
 
 
 def _tensor(b: Builder, t: Any, name: str) -> ir.View:
