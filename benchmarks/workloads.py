@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import psutil
 from ml_dtypes import bfloat16
+from threadpoolctl import threadpool_limits
 
 from benchmarks.bgemm import BLAS_SPIN_SECONDS
 from benchmarks.harness import Row, compare, duration
@@ -50,7 +51,14 @@ def beside_numpy(
         group = dev.group()
         return sample(lambda: (submit(), group.wait()), reset)
 
-    return compare(name, ours, lambda: sample(with_numpy, lambda: None), "numpy", **options)
+    def theirs() -> float:
+        """The better of two BLAS threads and one, since two can stall each other."""
+        with threadpool_limits(1):
+            alone = sample(with_numpy, lambda: None)
+        with threadpool_limits(2):
+            return min(alone, sample(with_numpy, lambda: None))
+
+    return compare(name, ours, theirs, "numpy", **options)
 
 
 def attention_row(checks: str) -> Row:
