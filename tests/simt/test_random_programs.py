@@ -2,8 +2,12 @@
 
 import random
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
+
+from aicore_sim.compiled import TensorSpec
+from aicore_sim.compiler import compile_kernel, pipeline
 
 NAMES = ("a", "b", "c")  # start out different in each thread
 COMMON = ("u", "v")  # start out the same in all, and often stay so
@@ -109,3 +113,16 @@ def test_a_random_program_matches_python(chip, module_from, seed):
     kernel = module_from(source).kernel
     chip.submit(kernel, chip.tensor(data), out, seed % 7, blocks=2, threads=threads)
     np.testing.assert_array_equal(out.numpy(), expected, source)
+
+
+@pytest.mark.parametrize(("architecture", "cpu"), [("x86_64", "x86-64"), ("aarch64", "generic")])
+def test_other_processors_need_no_library(chip, module_from, monkeypatch, architecture, cpu):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu")
+    machine = target.create_target_machine(cpu=cpu, opt=1, reloc="static", codemodel="large")
+    monkeypatch.setattr(pipeline, "_host_features", lambda: frozenset([architecture]))
+    monkeypatch.setattr(pipeline, "_object_code", lambda ir: pipeline.generate_code(ir, machine))
+    specs = [TensorSpec(np.dtype(np.int64), shape) for shape in ((64,), (9, 2))]
+    compiled = compile_kernel(module_from(Writer(3).source()).kernel, [*specs, None], chip.settings)
+    assert compiled.code.startswith(b"\x7fELF")  # an unknown symbol would have been refused

@@ -144,6 +144,20 @@ def test_recursion_takes_views_arrays_and_tuples(run):
     )
 
 
+def test_an_array_that_only_some_lanes_declare_can_be_passed_on(run):
+    @pl.simt
+    def kernel(out: pl.Out):
+        if pl.lane_id % 2:
+            first = pl.local_array(2, np.int64)
+        else:
+            return
+        first[0] = pl.lane_id
+        chain(first, 3)
+        out[pl.lane_id] = first[1]
+
+    assert run(kernel, np.zeros(4, np.int64), threads=4)[0].tolist() == [0, 7, 0, 9]
+
+
 def sizes(settings):
     return settings.simt_stack_size, settings.simt_divergence_stack_size
 

@@ -17,7 +17,7 @@ from aicore_sim.compiler.instructions.elementwise import FLOOR_DIVIDE, TREM
 from aicore_sim.compiler.instructions.indexed import require_simt_context, simt_field
 from aicore_sim.compiler.llvm_text import Function, Reg, Variable
 from aicore_sim.compiler.lowering import Lowering, offset_of
-from aicore_sim.compiler.simt.nodes import Subroutine, is_argument
+from aicore_sim.compiler.simt.nodes import Subroutine, is_invariant
 from aicore_sim.compiler.simt.uniformity import Uniformity
 from runtime.settings import Settings
 
@@ -139,7 +139,7 @@ class SimtLowering(Lowering):
 
     def _Op(self, op: ir.Op) -> None:
         self._spills = 0
-        if op.result and is_argument(op.result):
+        if op.result and is_invariant(op.result):
             return
         result: Reg | None
         if op.instruction.mnemonic == "assign":
@@ -164,7 +164,7 @@ class SimtLowering(Lowering):
     def reg(self, x: ir.Index) -> Reg:
         if isinstance(x, int) or x.constant is not None:
             return super().reg(x)
-        if x.producer and is_argument(x):
+        if x.producer and is_invariant(x):
             result = x.producer.instruction.lower(self, x.producer)
             assert result
             return result

@@ -35,8 +35,6 @@ class Access:
         axes = range(len(self._index))
         if isinstance(tensor, Array):
             self._base, origin = lowering.reg(tensor.address), lowering.reg(0)
-            if self._base.lanes > 1:  # it was declared in a branch, by all the lanes now active
-                self._base = lowering.in_lane(self._base, lowering.lowest(lowering.mask.get()))
             strides = [lowering.reg(math.prod(tensor.shape[axis + 1 :])) for axis in axes]
         else:
             self._base, origin, self._shadow = (

@@ -13,6 +13,8 @@ from aicore_sim.compiler.table import Instruction
 from aicore_sim.lang import Pipe
 from runtime.dtypes import as_dtype
 
+_INVARIANTS = ("argument", "extent", "array")
+
 Space = Literal["shared", "local"]
 Lanes = Literal["varying", "uniform", "as operands"]
 
@@ -76,9 +78,9 @@ def require_simt(b: Builder, name: str) -> None:
         raise b.error(f"`pl.{name}` needs a kernel that is marked `@pl.simt`.")
 
 
-def is_argument(value: ir.Value) -> bool:
-    """Whether it is read from the kernel's arguments, which any function can do at any time."""
-    return bool(value.producer and value.producer.instruction.mnemonic in ("argument", "extent"))
+def is_invariant(value: ir.Value) -> bool:
+    """Whether it is fixed for a whole call, and so is worked out afresh wherever it is read."""
+    return bool(value.producer and value.producer.instruction.mnemonic in _INVARIANTS)
 
 
 def inputs(op: ir.Op) -> Iterator[ir.Value]:

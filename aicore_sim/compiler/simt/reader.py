@@ -15,7 +15,7 @@ from aicore_sim.compiler.simt.nodes import (
     Call,
     Subroutine,
     WarpInstruction,
-    is_argument,
+    is_invariant,
 )
 from aicore_sim.compiler.statements import FunctionReader
 from aicore_sim.compiler.surroundings import Surroundings
@@ -177,7 +177,7 @@ class _Signature:
         if is_number(x) and repr(x) == repr(outer):
             self.key.append(("number", repr(x)))
             return x
-        if not is_scalar(x) or (x is outer and (is_argument(x) or x.constant is not None)):
+        if not is_scalar(x) or (x is outer and (is_invariant(x) or x.constant is not None)):
             self.key.append(x if isinstance(x, Hashable) else id(x))
             return x
         value = ir.Value(type_of(x), is_weak(x))

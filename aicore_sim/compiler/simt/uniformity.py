@@ -8,7 +8,7 @@ import collections
 from typing import Any
 
 from aicore_sim.compiler import ir
-from aicore_sim.compiler.simt.nodes import Array, WarpInstruction, inputs
+from aicore_sim.compiler.simt.nodes import Array, WarpInstruction, inputs, is_invariant
 
 Path = tuple[tuple[Any, int], ...]  # the enclosing nodes, outermost first, each with its arm
 
@@ -35,7 +35,7 @@ class Uniformity:
             if isinstance(node, ir.Op):
                 for value in inputs(node):
                     self._uses[value].append(path)
-                if node.result:
+                if node.result and not is_invariant(node.result):
                     self._definitions.append((node, path))
             elif isinstance(node, ir.If):
                 self._branches.append(node)
