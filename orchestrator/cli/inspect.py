@@ -44,6 +44,8 @@ def execute(options: argparse.Namespace) -> int:
         kernels = {key: x for key, x in vars(module).items() if isinstance(x, Kernel)}
         if name not in kernels:
             raise BadUsage(f"{file} has no kernel `{name}`; it has {', '.join(kernels) or 'none'}")
+        if kernels[name].is_native:
+            raise BadUsage(f"`{name}` is native code, whose use of the core cannot be seen")
         specs, origin = arguments.find(kernels[name], module, options.given, settings)
         print(report.heading(kernels[name], specs, origin, settings), flush=True)
         print(report.sections(kernels[name], specs, settings))

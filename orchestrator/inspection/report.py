@@ -8,11 +8,12 @@ from aicore_sim.bundles.printer import print_bundles
 from aicore_sim.compiled import TensorSpec
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.memory_plan import capacities
-from aicore_sim.compiler.pipeline import read_kernel
-from aicore_sim.compiler.resources import Resources, plan_resources
+from aicore_sim.compiler.pipeline import read_kernel, read_parts
+from aicore_sim.compiler.resources import Resources, plan_cluster_resources, plan_resources
 from aicore_sim.compiler.simt.nodes import declared_arrays
 from aicore_sim.compiler.simt.stacks import DIVERGENCE, GENERAL
 from aicore_sim.lang import Kernel
+from aicore_sim.lang.cooperation import Mix
 from aicore_sim.metadata import Tag, VfType
 from orchestrator.launch import loader
 from runtime.errors import format_bytes
@@ -21,6 +22,7 @@ from runtime.settings import Settings
 
 def heading(kernel: Kernel, specs: Sequence[Any], origin: str, settings: Settings) -> str:
     kind = "SIMT" if kernel.is_simt else "cube" if kernel.core == "aic" else "vector"
+    kind = "MIX" if isinstance(kernel, Mix) else kind
     lines = [f"{kernel.name}: a {kind} kernel at {kernel.source}, on {settings.chip.name}"]
     lines += ["", f"Arguments ({origin})"]
     for (name, kind), spec in zip(kernel.parameters, specs, strict=True):
@@ -32,6 +34,23 @@ def heading(kernel: Kernel, specs: Sequence[Any], origin: str, settings: Setting
 
 
 def sections(kernel: Kernel, specs: Sequence[Any], settings: Settings) -> str:
+    parts = (_of_cluster if isinstance(kernel, Mix) else _of_core)(kernel, specs, settings)
+    return "\n".join("\n" + "\n  ".join(lines) for lines in parts)
+
+
+def _of_cluster(task: Any, specs: Sequence[Any], settings: Settings) -> Iterator[Iterator[str]]:
+    programs, _ = read_parts(task, specs, settings)
+    for place, program in programs.items():
+        resources = plan_resources(program, settings)
+        for name in _memories(program.kernel, settings):
+            title, *rows = _memory(program, resources, settings, name)
+            yield iter(
+                [f"{('aic', 'aiv0', 'aiv1')[place]}, `{program.kernel.name}`, {title}", *rows]
+            )
+    yield _launch(plan_cluster_resources(list(programs.values()), settings), settings)
+
+
+def _of_core(kernel: Kernel, specs: Sequence[Any], settings: Settings) -> list[Iterator[str]]:
     program, _ = read_kernel(kernel, specs, settings)
     resources = plan_resources(program, settings)
     parts = [
@@ -41,7 +60,7 @@ def sections(kernel: Kernel, specs: Sequence[Any], settings: Settings) -> str:
     ]
     if not kernel.is_simt:
         parts.append(iter(["Bundles", *print_bundles(kernel, specs, settings).splitlines()]))
-    return "\n".join("\n" + "\n  ".join(lines) for lines in parts)
+    return parts
 
 
 def _stacks(program: ir.Program, resources: Resources, settings: Settings) -> Iterator[str]:
