@@ -1,9 +1,11 @@
 """`pl.native`: what a task costs beside a compiled one, and what a second worker gains."""
 
+import ctypes
 import itertools
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from aicore_sim import lang as pl
@@ -14,11 +16,12 @@ from tests.native.building import build
 TASKS = 5_000
 INCREMENT = "KERNEL { DATA(float, 0)[0] += 1; }"
 BUSY = """
-KERNEL {
+float work(int steps) {
     float x = 0;
-    for (int64_t i = 0; i < args[1]; i++) x = x * 0.5f + 1;
-    DATA(float, 0)[16 * BLOCK_INDEX] = x;
+    for (int i = 0; i < steps; i++) x = x * 0.5f + 1;
+    return x;
 }
+KERNEL { DATA(float, 0)[16 * BLOCK_INDEX] = work(args[1]); }
 """
 
 
@@ -31,14 +34,16 @@ def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         path = build(Path(folder, "increment.so"), INCREMENT)
         native, cube = pl.native(path, [pl.InOut]), pl.native(path, [pl.InOut], core="aic")
-        busy = pl.native(build(Path(folder, "busy.so"), BUSY), [pl.Out, int])
+        busy_path = build(Path(folder, "busy.so"), BUSY)
+        busy, library = pl.native(busy_path, [pl.Out, int]), ctypes.CDLL(busy_path)
     yield from overheads(native, pl.mix(cube, native, native))
     yield from speed_ups(busy)
+    yield machines_speed_up(library)
 
 
 def overheads(native: pl.Kernel, mix: pl.Kernel) -> Iterator[Row]:
     with Device() as dev:
-        tensors = [dev.zeros(8) for _ in range(500)]
+        tensors = [dev.zeros(1024)[:8] for _ in range(500)]
 
         def run(kernel: pl.Kernel, spread: int, wait_each: bool = False) -> None:
             for tensor in itertools.islice(itertools.cycle(tensors[:spread]), TASKS):
@@ -92,3 +97,14 @@ def speed_ups(busy: pl.Kernel) -> Iterator[Row]:
                 per=work[0],
                 repeats=5,
             )
+
+
+def machines_speed_up(library: ctypes.CDLL) -> Row:
+    """The best that the rows above could show, given whatever else this machine is running."""
+
+    def run(threads: int) -> None:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(library.work, [80_000_000 // threads] * threads))
+
+    name = "the same loop on two plain threads"
+    return compare(name, lambda: run(2), lambda: run(1), "one thread", repeats=5)

@@ -118,6 +118,7 @@ def _hand_over(core: Core, runner: Runner, seats: int) -> None:
     runner.callable, runner.unfinished = submission.callable, callable_.cores_per_block
     runner.begun_ns = runner.charged_ns = runner.news = 0
     runner.blocks += 1
+    runner.tensor_count = tensors
     for index in range(tensors):
         copy_record(runner.tensors[index], core.tensors[index])
     for place in range(CORES_PER_CLUSTER):

@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from aicore_sim.core.runner_records import Runner
+from aicore_sim.core.write_access import Access, grant_access
 from runtime.board import CORES_PER_CLUSTER
 from runtime.limits import MAX_CALLABLES
 from runtime.native.functions import export, external, native
@@ -59,8 +60,10 @@ class Process(Record):
     load: I64
     stdout: I64
     threads: Annotated[Array[I64], Inline(CORES_PER_CLUSTER)]  # by seat
+    block: I64  # the one that `access` is for
+    access: Annotated[Access, Inline()]
     pipes: Pipe
-    pipes_mutex: Annotated[Array[I64], Inline(8)]  # zeros are an unlocked pthread_mutex_t
+    mutex: Annotated[Array[I64], Inline(8)]  # zeros are an unlocked pthread_mutex_t
 
 
 @export
@@ -86,12 +89,23 @@ def runner_serve(place: int) -> None:
         found_work(patience)
         if not entries[runner.callable]:
             call_pointer(process.load, address_of(entries) + 8 * runner.callable)
+        _prepare_block(process)
         runner.begun_ns = wall_ns()
         call_pointer(entries[runner.callable], address_of(seat.args))
         fflush(process.stdout)
         seat.busy = False
         if atomic_add(field_address(runner, "unfinished"), -1) == 1:
             _announce(runner)
+
+
+@native
+def _prepare_block(process: Process) -> None:
+    """The first of its threads does the work."""
+    pthread_mutex_lock(address_of(process.mutex))
+    if process.block != process.runner.blocks:
+        process.block = process.runner.blocks
+        grant_access(process.access, process.runner)
+    pthread_mutex_unlock(address_of(process.mutex))
 
 
 @export
@@ -102,7 +116,7 @@ def pto_sim_get_subblock_id() -> int:
 @export
 def pto_sim_get_pipe_shared_state(key: int, size: int) -> int:
     process = _process()
-    pthread_mutex_lock(address_of(process.pipes_mutex))
+    pthread_mutex_lock(address_of(process.mutex))
     pipe = process.pipes
     while pipe and (pipe.key != key or pipe.capacity < size):
         pipe = pipe.next
@@ -116,7 +130,7 @@ def pto_sim_get_pipe_shared_state(key: int, size: int) -> int:
     if size > pipe.zeroed:
         memset(pipe.address + pipe.zeroed, 0, size - pipe.zeroed)
         pipe.zeroed = size
-    pthread_mutex_unlock(address_of(process.pipes_mutex))
+    pthread_mutex_unlock(address_of(process.mutex))
     return pipe.address
 
 

@@ -56,6 +56,7 @@ class Runner(Record):
     worker_bell: Doorbell
     crowded_until: I64  # of its `Patience`
     callable: I64
+    tensor_count: I64
     blocks: I64  # handed over so far
     # Set by the runner.
     unfinished: Shared  # seats

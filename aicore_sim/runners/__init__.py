@@ -8,5 +8,6 @@ process               a runner's start, and its loading of libraries
 symbols               exporting the hooks with no linker
 core.proxy            what a core runs in place of the kernel
 core.runner           a runner's threads, and the hooks
+core.write_access     the pages of GM that a runner may write
 core.runner_records   what all of these share
 """

@@ -1,6 +1,7 @@
 """A runner, from its fork until its threads are in native code, and when they need a library."""
 
 import ctypes
+import mmap
 import os
 import signal
 import threading
@@ -8,18 +9,22 @@ import threading
 from aicore_sim import abi
 from aicore_sim.core.runner_records import PROBLEM_BYTES, Image, Runner
 from aicore_sim.runners.symbols import library_of_addresses
-from runtime.board import CORES_PER_CLUSTER
+from runtime.board import CORES_PER_CLUSTER, Doorbell
 from runtime.global_memory import GlobalMemory, libc
 from runtime.machine_code import LoadedObject
 from runtime.records import fields
 
 _HOOKS = ("pto_sim_get_subblock_id", "pto_sim_get_pipe_shared_state")
 _FATAL = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _LINE_BUFFERED = 1  # _IOLBF
 
 
 def serve(memory: GlobalMemory, code: LoadedObject, runner: Runner) -> None:
     _open(library_of_addresses({name: code.address(name) for name in _HOOKS}), os.RTLD_GLOBAL)
+    _protect(memory.address, len(memory.bytes), mmap.PROT_READ)  # see `core.write_access`
+    bell = ctypes.c_int64.from_buffer(runner, fields(Runner)["worker_bell"].offset).value
+    _protect(bell, ctypes.sizeof(Doorbell), _READ_WRITE)
     stdout = ctypes.c_void_p.in_dll(libc, "stdout")
     buffer = ctypes.create_string_buffer(1 << 16)
     libc.setvbuf(stdout, buffer, _LINE_BUFFERED, ctypes.c_size_t(len(buffer)))
@@ -61,10 +66,17 @@ class _Loader:
                     self._entries[path, content] = ctypes.cast(function, ctypes.c_void_p).value
             except (OSError, AttributeError) as error:
                 problem = os.fsencode(str(error))[: PROBLEM_BYTES - 1] + b"\0"
-                memory.write(start + fields(Image)["problem"].offset, problem)
+                offset = start + fields(Image)["problem"].offset
+                _protect(memory.address + offset, len(problem), _READ_WRITE)
+                memory.write(offset, problem)
                 runner.not_loaded, runner.culprits = True, 1 << seat
                 os._exit(1)
         entry[0] = self._entries[path, content]
+
+
+def _protect(address: int, size: int, access: int) -> None:
+    spare = address % mmap.PAGESIZE
+    libc.mprotect(ctypes.c_void_p(address - spare), ctypes.c_size_t(size + spare), access)
 
 
 def _open_kernel(path: str, content: bytes) -> ctypes.CDLL:

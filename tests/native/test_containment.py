@@ -1,5 +1,6 @@
 """Native kernels that never return cost their own task, and those that need its results."""
 
+import mmap
 import os
 import signal
 import subprocess
@@ -88,6 +89,22 @@ def test_tasks_that_run_meanwhile_are_unharmed(faulty, gated):
             out.numpy()
         gate.open()
         assert (native_out.item(), compiled_out.numpy()[0]) == (7, 8)
+
+
+@pytest.mark.parametrize("step", [1, -1, 5000])
+def test_a_runaway_loop_stops_short_of_other_tensors(library, step):
+    source = "KERNEL { for (volatile int *p = DATA(int, 0); args[1]; p += args[1]) *p = 7; }"
+    runaway = pl.native(library("runaway", source), [pl.Out, int])
+    with Device(workers=1) as dev:
+        # Only the middle of each is judged: its ends may share a page with a neighbour.
+        before, own, after = (dev.zeros((3, mmap.PAGESIZE), np.int32) for _ in range(3))
+        for tensor in (before, after, own):
+            dev.submit(runaway, tensor, 0)
+        dev.submit(runaway, own, step)
+        with raises("core-crash", "signal 11"):
+            dev.wait()
+        assert not before[1].numpy().any() and not after[1].numpy().any()
+        dev.submit(runaway, own, 0)
 
 
 def test_the_block_that_crashed_is_named(faulty):

@@ -1,5 +1,8 @@
 """Files that are wrong, incomplete, or change."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -62,6 +65,13 @@ def test_a_missing_entry(library):
 def test_a_wrong_declaration(library, parameters, core, fragment):
     with raises("compile", fragment):
         pl.native(library("axpy", AXPY), parameters, core=core)
+
+
+def test_inspect_says_that_it_cannot_look_inside(library, module_from):
+    program = module_from(f"axpy = pl.native({str(library('axpy', AXPY))!r}, [])").__file__
+    command = [sys.executable, "-m", "orchestrator", "inspect", f"{program}:axpy"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2 and "is native code" in result.stderr
 
 
 def test_an_unresolved_symbol_is_named(library):

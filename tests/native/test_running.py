@@ -120,6 +120,16 @@ def test_native_and_compiled_tasks_are_ordered_together(device, axpy):
     assert x.numpy().tolist() == [1500] * 8
 
 
+def test_it_runs_on_each_rank_of_a_group(axpy):
+    with Device(workers=1) as dev:
+        group = dev.group(2)
+        window = group.window(5000, np.float32)
+        for rank, peer in enumerate(group):
+            one = peer.tensor(np.ones(5000, np.float32))
+            peer.submit(axpy, one, one, window[rank], rank)
+        assert [set(copy.numpy()) for copy in window] == [{1}, {2}]
+
+
 def test_replay_and_predicates(device, axpy):
     x, other, one = device.zeros(8), device.zeros(8), device.tensor(np.ones(8, np.float32))
     flag = device.zeros(1, np.int32)
