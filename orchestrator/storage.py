@@ -159,13 +159,14 @@ class Storage:
                 return None
             if not scope.blocks:
                 heap.throttle()
-                heap.reclaim()
             try:
                 ready = self.spares.ready.get(request)
             except TypeError:  # such as a list for a shape
                 return None
             if not ready:
-                return None
+                heap.reclaim()
+                if not (ready := self.spares.ready.get(request)):
+                    return None
             spare = ready[-1]
             block, buffer, size = spare.block, spare.buffer, spare.block.size
             if scope.size + size + heap.waiting_bytes > self._settings.heap_bytes:

@@ -138,6 +138,28 @@ def test_without_a_split_each_consumer_gets_every_tile(device):
     assert_close(out, [x, x])
 
 
+def test_tiles_go_from_part_of_a_buffer_to_part_of_another(device):
+    narrow = pl.Fifo((4, 8), np.float32)
+
+    @pl.kernel
+    def send(x: pl.In, out: pl.Out):
+        whole = pl.buffer((4, 24), np.float32)
+        whole[:] = pl.load(x)
+        for part in range(3):
+            narrow.push(whole[:, part * 8 : part * 8 + 8])
+
+    @pl.kernel
+    def receive(out: pl.Out):
+        whole = pl.buffer((4, 24), np.float32)
+        for part in range(2, -1, -1):
+            whole[:, part * 8 : part * 8 + 8] = narrow.pop()
+        pl.store(out, whole)
+
+    x, out = numbered(4, 24), device.empty((4, 24))
+    device.submit(pl.mix(aiv0=send, aiv1=receive), device.tensor(x), out)
+    assert_close(out, np.hstack(np.hsplit(x, 3)[::-1]))
+
+
 def test_a_fifo_orders_scalar_and_tile_accesses_to_gm(device):
     there, back = pl.Fifo((1, 8), np.int32), pl.Fifo((1, 8), np.int32)
 

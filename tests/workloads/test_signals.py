@@ -99,6 +99,49 @@ def test_a_peer_view_is_the_same_part_of_another_ranks_window(group):
         assert_close(out, parts[first] * 1000 + parts[second])
 
 
+def test_gather_and_scatter_reach_a_peer(group):
+    @pl.kernel
+    def relay(window: pl.InOut, index: pl.In):
+        rows = pl.gather(pl.peer(window, 2)[1:], pl.load(index))
+        pl.scatter(pl.peer(window, 0), rows, pl.load(index))
+
+    windows, table = group.window((5, 8), np.int32), np.arange(40).reshape(5, 8)
+    windows[2].copy_from(table)
+    group[1].submit(relay, windows[1], group[1].tensor(np.int32([3, 0])))
+    group.wait()
+    assert_close(windows[0], np.roll(table, -1, axis=0) * np.int32([[1], [0], [0], [1], [0]]))
+    assert_close(windows[1], 0)
+
+
+@pytest.mark.parametrize(
+    ("flushes", "invalidates", "seen"), [(True, True, 42), (False, True, 0), (True, False, 0)]
+)
+def test_a_manual_kernel_keeps_its_own_cache_right_around_a_signal(flushes, invalidates, seen):
+    @pl.kernel(sync="manual")
+    def exchange(cell: pl.InOut, signals: pl.InOut, out: pl.Out):
+        if pl.block_idx.x == 0:
+            pl.wait(signals, 0, 1)
+            cell[0] = 42
+            if flushes:
+                pl.dcci(cell)
+            pl.notify(signals, 1)
+            pl.wait(signals, 0, 2)
+        else:
+            before = cell[0]
+            pl.notify(signals, 0)
+            pl.wait(signals, 1, 1)
+            if invalidates:
+                pl.dcci(cell)
+            out[0] = cell[0] - before
+            pl.dcci(out)
+            pl.notify(signals, 0)
+
+    with Device(checks="bounds") as dev:
+        cell, signals, out = (dev.zeros(2, np.int32) for _ in range(3))
+        dev.submit(exchange, cell, signals, out, blocks=2, sync_start=True)
+        assert out[0].item() == seen
+
+
 @pl.kernel
 def poke(t: pl.InOut, rank: int, index: int, amount: int = 1):
     pl.notify(pl.peer(t, rank), index, amount)

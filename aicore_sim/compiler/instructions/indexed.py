@@ -211,7 +211,7 @@ def _check_table(b: Builder, view: ir.View) -> None:
         if along is not None:
             last[along] = b.add(last[along], b.add(extent, -1), step)
     whole = {along for along, _, n in view.axes if along is not None and n is tensor.shape[along]}
-    for axis in sorted(set(range(len(last))) - whole):
+    for axis in sorted(set(range(len(tensor.shape))) - whole):
         first, size = view.first[axis], tensor.shape[axis]
         inside = b.all_of(b.below(first, size), b.apply(operator.lt, last[axis], size))
         template = (
