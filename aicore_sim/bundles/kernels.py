@@ -34,17 +34,17 @@ class Operation(NamedTuple):
             last_line,
         ]
         source = "\n    ".join([f"def bundle({parameters}out: pl.Out):", *body]) + "\n"
-        return _defined(source, self.core)
+        return kernel_from_source(source, self.core)
 
 
 @functools.lru_cache(maxsize=4096)
-def _defined(source: str, core: CoreType) -> pl.Kernel:
-    """The source has only the table's own text and numbers, and none of the user's words."""
+def kernel_from_source(source: str, core: CoreType) -> pl.Kernel:
+    """The kernel that one `def` gives. It is executed, so it must hold none of a user's words."""
     file = f"<bundle {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    names: dict[str, Any] = {"pl": pl}
-    exec(compile(source, file, "exec"), names)
-    return pl.Kernel(names["bundle"], core)
+    defined: dict[str, Any] = {}
+    exec(compile(source, file, "exec"), {"pl": pl, "np": np}, defined)
+    return pl.Kernel(defined.popitem()[1], core)
 
 
 @functools.lru_cache(maxsize=4096)

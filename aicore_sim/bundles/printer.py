@@ -136,6 +136,8 @@ class _Printer:
 
     def _place(self, view: ir.View) -> list[Any]:
         """The address of a view, and the bytes from one of its rows to the next."""
+        if view.ranks_away is not None:
+            raise _NoForm("it reaches another chip")
         tensor, shape = view.tensor, view.tensor.sample_shape
         strides = [math.prod(shape[axis + 1 :]) * view.dtype.size for axis in range(len(shape))]
         down, across = (

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import math
 import operator
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from aicore_sim.compiler import ir, numerics
+from aicore_sim.compiler import ir, logarithms, numerics
 from aicore_sim.compiler.builder import (
     Builder,
     common_type,
@@ -16,6 +17,7 @@ from aicore_sim.compiler.builder import (
 )
 from aicore_sim.compiler.element_types import (
     BOOL,
+    F16,
     F32,
     FLOATS,
     I64,
@@ -27,6 +29,7 @@ from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 
 ZERO_DIVISOR = "an integer is divided by zero."
+_UNROLL_FROM, _UNROLLED_LANES = 4096, 64
 _DIVISIONS = (numerics.divide, numerics.remainder, numerics.truncated_remainder)
 _COMMUTATIVE = (
     operator.add,
@@ -50,10 +53,17 @@ def lower_elementwise(lowering: Lowering, op: ir.Op) -> Reg | None:
     if isinstance(result, ir.Value):
         return compute(*map(lowering.reg, op.operands))
     wide = [x for x in op.operands if isinstance(x, ir.Tile) and x.shape[1] != 1]
-    lanes = lanes_for([result, *wide], result.shape[1])
+    formula = _formula_of(op.instruction)
+    # Long chains of steps overlap better several vectors at a time, but take longer to compile.
+    is_long = formula in (logarithms.log, logarithms.power) or (formula, result.dtype) == (
+        numerics.exp,
+        F16,
+    )
+    unrolls = is_long and math.prod(result.shape) >= _UNROLL_FROM
+    lanes = lanes_for([result, *wide], result.shape[1], _UNROLLED_LANES if unrolls else None)
     with lowering.over(result.valid, lanes) as (row, column):
         operands = [lowering.read(x, row, column, lanes) for x in op.operands]
-        if result.dtype.is_integer and _formula_of(op.instruction) in _DIVISIONS:
+        if result.dtype.is_integer and formula in _DIVISIONS:
             zeros = operands[1].equals(0) & lowering.valid_lanes(result, column, lanes)
             with lowering.code.when(zeros.any(), rarely=True):
                 template = f"in row {{0}} of the tile, {ZERO_DIVISOR}"

@@ -1,7 +1,7 @@
 """Finds the copies between GM and the chip that the host can skip with no visible difference.
 
-A loaded tile may be read where it lies if nothing can change GM before its last use. An
-elementwise result may be written straight to where it is stored. Both still have their on-chip
+A loaded tile may be read where it lies if nothing can change GM before its last use. A
+computed result may be written straight to where it is stored. Both still have their on-chip
 bytes, which count against the chip's memory and serve whenever strides or overlap forbid this.
 """
 
@@ -29,6 +29,10 @@ class Forwarding:
             if not isinstance(op, ir.Op) or not _leaves_gm_alone(op):
                 if isinstance(op, ir.Op) and latest and self._feeds_only(latest, op):
                     self.stores[op] = latest
+                if isinstance(op, ir.Op) and op.instruction.mnemonic == "TSTORE":
+                    [tile] = op.reads
+                    if tile in loads and uses[tile] + 1 == self._readers[tile]:
+                        self.loads.add(loads[tile])  # it is copied from GM to GM
                 loads.clear()
                 latest = None
                 continue
@@ -48,7 +52,7 @@ class Forwarding:
     def _feeds_only(self, producer: ir.Op, store: ir.Op) -> bool:
         return (
             store.instruction.mnemonic == "TSTORE"
-            and producer.instruction.compute is not None
+            and _only_makes_a_tile(producer)
             and store.operands[1] is producer.result
             and store.view.dtype is producer.result.dtype
             and self._readers[store.reads[0]] == 1
@@ -61,6 +65,13 @@ def _leaves_gm_alone(op: ir.Op) -> bool:
     if instruction.gm not in (None, "read") or instruction.orders_cores:
         return False
     return instruction.mnemonic == "check" or (bool(op.result) and instruction.mnemonic != "assign")
+
+
+def _only_makes_a_tile(op: ir.Op) -> bool:
+    """Whether it is a vector core's own work, which can be done later and written anywhere."""
+    if op.instruction.gm or op.instruction.mnemonic == "TMOV":  # a move may be no work at all
+        return False
+    return op.writes is not None and op.writes.memory == "UB"
 
 
 def _is_dense(tile: ir.Tile) -> bool:

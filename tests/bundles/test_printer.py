@@ -129,6 +129,7 @@ def test_the_largest_tiles_fit_on_one_pe(round_trip):
     [
         ("pl.load(x[0])", "takes 256 KiB, and a tile register holds at most 64 KiB"),
         ("pl.load(x[0, :8, :8].T)", "not next to each other"),
+        ("pl.load(pl.peer(x, 1)[0, :8, :8])", "another chip"),
         ("pl.buffer((8, 8), np.float32) + 1", "uses a buffer"),
         ("pl.sort32(pl.load(x[0, :1, :32]))", "knows none"),
         ("pl.tri((8, 8), np.int8, upper=True)", "with `upper`"),

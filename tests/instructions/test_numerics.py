@@ -96,3 +96,18 @@ def test_a_mask_takes_one_bit_an_element(run):
 
     x = np.random.default_rng(0).standard_normal((60, 1024), np.float32)
     np.testing.assert_array_equal(run(rectify, x, np.zeros_like(x))[1], np.maximum(x, 0))
+
+
+@pytest.mark.parametrize(
+    "step", ["tile.T", "pl.take(tile, 255 - pl.reshape(pl.arange(256), (16, 16)))"]
+)
+def test_a_rearranged_tile_may_be_stored_over_its_source(run, module_from, step):
+    source = f"""
+    @pl.kernel
+    def kernel(x: pl.InOut):
+        tile = pl.load(x)
+        pl.store(x, {step})
+    """
+    x = np.arange(256, dtype=np.float32).reshape(16, 16)
+    [result] = run(module_from(source).kernel, x)
+    np.testing.assert_array_equal(result, x.T if step == "tile.T" else 255 - x)

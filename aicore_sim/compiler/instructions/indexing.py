@@ -7,7 +7,7 @@ from typing import Any
 from aicore_sim import lang as pl
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder, describe
-from aicore_sim.compiler.element_types import ELEMENTS, I16, I32, I64, U16, U32
+from aicore_sim.compiler.element_types import ELEMENTS, I16, I32, I64, U16, U32, UNSIGNED
 from aicore_sim.compiler.instructions.movement import fill
 from aicore_sim.compiler.instructions.rearranging import tiles_for
 from aicore_sim.compiler.llvm_text import Reg
@@ -15,11 +15,11 @@ from aicore_sim.compiler.lowering import Lowering, lanes_for
 from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 
-_UNROLLED = 8
+_UNROLLED = 16
 
 
 def _lower_indexed(unit: str, writes: bool, lowering: Lowering, op: ir.Op) -> None:
-    """Checks and decodes a vector of indices at a time, and then moves their elements in order."""
+    """Checks and decodes a row of indices, in vectors, and then moves their elements in order."""
     code, (data, index), size = lowering.code, op.operands, op.result.dtype.size
     table, plain = (op.result, data) if writes else (data, op.result)
     if writes:
@@ -28,7 +28,9 @@ def _lower_indexed(unit: str, writes: bool, lowering: Lowering, op: ir.Op) -> No
     height, width = (lowering.reg(n).to(U32) for n in table.valid)
     first = lowering.address(table)
     pitch, spare = lowering.address(table, 1) - first, lowering.core_field("scratch")
-    with lowering.over(plain.valid, lanes) as (row, column):
+    decoded = spare + I64.size * _UNROLLED
+
+    def decode(row: Reg, column: Reg) -> None:
         given = lowering.read(index, row, column, lanes)
         number = given.to(I32 if index.dtype.is_signed else U32).to(U32)
         if unit == "row":
@@ -43,10 +45,16 @@ def _lower_indexed(unit: str, writes: bool, lowering: Lowering, op: ir.Op) -> No
         with code.when((used & ~inside).any(), rarely=True):
             _report(lowering, op, unit, table, (row, column), used & ~inside)
         addresses = used.select(first + down.to(I64) * pitch + (across * size).to(I64), spare)
-        here = lowering.address(plain, row, column)
-        for lane in range(lanes):
-            ends = [here + lane * size, addresses.shuffle([lane]) if lanes > 1 else addresses]
-            code.store(ends[writes], code.load(ends[not writes], table.dtype))
+        code.store(decoded + column * I64.size, addresses)
+
+    with code.loop(lowering.reg(plain.valid[0])) as row:
+        with code.loop(lowering.reg(plain.valid[1]), lanes) as column:
+            decode(row, column)
+        with code.loop(lowering.reg(plain.valid[1]), lanes) as column:
+            here, saved = lowering.address(plain, row, column), decoded + column * I64.size
+            for lane in range(lanes):
+                ends = [here + lane * size, code.load(saved + lane * I64.size, I64)]
+                code.store(ends[writes], code.load(ends[not writes], UNSIGNED[size * 8]))
 
 
 def _report(

@@ -51,7 +51,8 @@ def _compute_into_gm(lowering: Lowering, store: ir.Op, elements: Elements) -> No
         start, step = lowering.forwarded[operand]
         is_safe = end(operand, start, step) <= address
         is_safe |= end(result.storage, address, pitch) <= start
-        if (operand.shape, operand.dtype) == (result.shape, result.dtype):
+        alike = (operand.shape, operand.dtype) == (result.shape, result.dtype)
+        if alike and producer.instruction.in_place:
             is_safe |= start.equals(address) & step.equals(pitch)
         direct &= is_safe
     home = lowering.home(result.storage)
@@ -59,6 +60,18 @@ def _compute_into_gm(lowering: Lowering, store: ir.Op, elements: Elements) -> No
     producer.instruction.lower(lowering, producer)
     with lowering.code.when(~direct):
         elements.copy(*home, to_chip=False)
+
+
+def _clear_of(lowering: Lowering, tile: ir.Tile, target: Elements) -> tuple[Reg, Reg]:
+    """The rows of a tile that lies in GM, or of its copy on the chip if the target overlaps it."""
+    (start, step), (rows, columns) = lowering.forwarded[tile.storage], target.counts
+    first, down = target.rows()
+    end = first + (rows - 1) * down + columns * target.strides[1] * tile.dtype.size
+    overlaps = (start < end) & (first < start + step * (tile.shape[0] - 1) + tile.storage.pitch)
+    home, pitch = lowering.home(tile.storage)
+    with lowering.code.when(overlaps), lowering.code.loop(rows) as row:
+        lowering.code.copy_bytes(home + row * pitch, start + row * step, pitch)
+    return overlaps.select(home, start), overlaps.select(pitch, step)
 
 
 def _lower_store(lowering: Lowering, op: ir.Op) -> None:
@@ -71,6 +84,8 @@ def _lower_store(lowering: Lowering, op: ir.Op) -> None:
         with lowering.over(tile.valid, lanes) as (row, column):
             values = _converted(lowering.read(tile, row, column, lanes), view)
             lowering.code.store(address + row * pitch + column * view.dtype.size, values)
+    elif tile.storage in lowering.forwarded:
+        address, pitch = _clear_of(lowering, tile, elements)
     if op in lowering.forwarding.stores:
         _compute_into_gm(lowering, op, elements)
     else:

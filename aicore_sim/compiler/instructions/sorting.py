@@ -1,13 +1,14 @@
 """Sorting. A record is 8 bytes: a value, padded to 4 bytes with zeros, and then a uint32 index."""
 
 import functools
+import math
 import operator
 from typing import Any
 
 from aicore_sim import lang as pl
-from aicore_sim.compiler import ir, numerics
+from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder, describe
-from aicore_sim.compiler.element_types import FLOATS, I32, I64, U32, UNSIGNED, DType
+from aicore_sim.compiler.element_types import FLOATS, I32, I64, U32, DType
 from aicore_sim.compiler.instructions.rearranging import require_all_valid, tiles_for
 from aicore_sim.compiler.llvm_text import Function, Reg
 from aicore_sim.compiler.lowering import Lowering
@@ -19,12 +20,10 @@ _RUN, _RECORD_BYTES, _BLOCK_UNIT, _MAX_LISTS = 32, 8, 64, 4
 
 def _keys(records: Reg, dtype: DType) -> Reg:
     """An int64 that is larger for the record that comes first. NaN comes last, and -0 is +0."""
-    values = numerics.widen(records.to(UNSIGNED[dtype.bits]).view(dtype))
-    bits = values.view(I32)
-    order = numerics.is_nan(values).select(
-        I32.lowest, (bits < 0).select(-(bits & I32.highest), bits)
-    )
-    return order.to(I64) << 32 | (~records >> 32).to(U32).to(I64)
+    sign = 1 << dtype.bits - 1
+    size, infinity = records & sign - 1, records.code.constant(math.inf, dtype).bits().to(I64)
+    order = (size > infinity).select(I32.lowest, (records & sign).differs(0).select(-size, size))
+    return order << 32 | (~records >> 32).to(U32).to(I64)
 
 
 def _lower_sort32(lowering: Lowering, op: ir.Op) -> None:
