@@ -8,7 +8,7 @@ padding, or after their end.
 
 from typing import Annotated
 
-from runtime.limits import FAULT_VALUES, MAX_RANK
+from runtime.limits import FAULT_VALUES, MAX_RANK, MAX_TENSORS
 from runtime.records import (
     CACHE_LINE,
     I32,
@@ -51,7 +51,25 @@ PRINT = "core_print"  # (offset of the format, thread, number of values, their a
 RUN_WARPS = "core_run_warps"  # (function): call `function(args)` once for each warp of the block.
 SYNC_THREADS = "core_sync_threads"  # (site): this warp waits for the block's others.
 POLL_WARP = "core_poll_warp"  # (site): POLL, which may also let the block's other warps run.
+# For the checks between cores, while `CoreContext.watched` asks for them.
+LOG_ELEMENT = "core_log_element"  # (tag, address, the bits written)
+# (tag, address, rows, columns, elements down, elements across, address of the values, their pitch)
+LOG_TILE = "core_log_tile"
+LOG_LANES = "core_log_lanes"  # (tag, buffer, address of uint32 offsets, that of the values, mask)
+RELEASE = "core_release"  # (tag, counter, amount): the kernel then adds it, and calls UNLOCK.
+UNLOCK = "core_unlock"
+ACQUIRE = "core_acquire"  # (tag, counter, at_least): after a wait. A FIFO's tag is 0.
+BEFORE_ATOMICS = "core_before_atomics"  # (tag, buffer, address of uint32 offsets, mask)
+AFTER_ATOMICS = "core_after_atomics"  # the same
 SERVICES = (
+    LOG_ELEMENT,
+    LOG_TILE,
+    LOG_LANES,
+    RELEASE,
+    UNLOCK,
+    ACQUIRE,
+    BEFORE_ATOMICS,
+    AFTER_ATOMICS,
     FAIL,
     POLL,
     SYNC_ALL,
@@ -75,6 +93,13 @@ MATHS_SYMBOLS = (
     *("exp2f", "expm1f", "logf", "log2f", "log10f", "log1pf", "powf", "cbrtf", "fmodf"),
     "copysignf",
 )
+
+# A tag describes an access: `Access.kind`, three flags, log2 of an element's bytes, the tensor's
+# slot and the site.
+TAG_KIND, TAG_LOGGED, TAG_SHARES_LINE, TAG_ACQUIRES = 3, 4, 8, 16
+TAG_SHIFT_AT, TAG_SLOT_AT, TAG_SITE_AT = 5, 7, 12
+WATCHED = 1 << MAX_TENSORS
+LANE_SCRATCH_WORDS = 128
 
 # The alignment of code in GM.
 SIMD_ALIGNMENT, SIMT_ALIGNMENT = 4, 16
@@ -168,4 +193,6 @@ class CoreContext(Record):
     cache: DataCache
     attention: Shared  # loop back-edges and recursive calls test this, and call POLL if set
     fault_values: Annotated[Array[I64], Inline(FAULT_VALUES)]
+    watched: I64  # WATCHED if the task is, and a bit for each tensor whose accesses are logged
+    lane_scratch: Annotated[Array[I64], Inline(LANE_SCRATCH_WORDS)]  # for a warp's operands
     simt: Annotated[SimtContext, Inline()]

@@ -32,6 +32,14 @@ class TensorUse(NamedTuple):
     signals_only: bool = False  # only notified or waited on, so such tasks need no order
 
 
+class Watching(NamedTuple):
+    """What the checks between cores need to know of a kernel."""
+
+    logged_slots: int = 0  # a bit for each tensor whose accesses it can log
+    atomic_slots: int = 0  # and for each of those that it only updates atomically
+    order: int = 0  # see `runtime.history`
+
+
 class Capture(NamedTuple):
     """A constant that the code was built with: `holder[name]` of a dict, else an attribute."""
 
@@ -62,4 +70,5 @@ class CompiledKernel:
     # Of a MIX task: the name of the kernel for each `CoreContext.place`, or None. The entry is
     # called on each of those cores of a cluster.
     cluster_parts: tuple[str | None, ...] = ()
+    watching: Watching
     captures: tuple[Capture, ...]  # if one of them changes, the code is out of date

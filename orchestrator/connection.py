@@ -26,6 +26,7 @@ from runtime.board import (
 )
 from runtime.errors import DeviceLostError, UsageError, format_bytes, invalid_args
 from runtime.global_memory import ARENA_START, HUGE_PAGE, GlobalMemory
+from runtime.history import MAX_WATCHED_BYTES, History
 from runtime.machine_code import LoadedObject
 from runtime.processes import start_module
 from runtime.records import CACHE_LINE, fields, round_up
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 NAP_SECONDS = 0.05
 _SHUTDOWN_SECONDS = 0.5
 _CODE_BYTES = 1 << 28  # of the arena, beyond `gm_bytes`
+_WATCHED_CODE_BYTES = 32 << 20  # code lies among the buffers
 _serials = itertools.count(1)
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
@@ -86,7 +88,7 @@ class Connection:
         """First of all, so that the supervisor's imports overlap with the host's own work."""
         with contextlib.ExitStack() as inherited, contextlib.ExitStack() as unless_started:
             try:
-                file = global_memory.create_file(arena_bytes)
+                file = global_memory.create_file(arena_bytes, _watched_bytes(self.settings))
                 self.file = unless_started.enter_context(os.fdopen(file, "rb", buffering=0))
                 files = (file, self.leader.file.fileno()) if self.leader else (file,)
                 self.memory = GlobalMemory(*files)
@@ -122,6 +124,11 @@ class Connection:
         timeout_ns = min(settings.task_timeout * 1e9, NEVER)
         board.timeout_ns = max(int(timeout_ns), 1) if timeout_ns else 0
         board.shadow_distance = arena_bytes
+        board.history_offset = ARENA_START + 2 * arena_bytes
+        board.watched_bytes = _watched_bytes(settings)
+        self.history = History.from_buffer(
+            self.memory.bytes, board.leader_offset + board.history_offset
+        )
         board.skip_invalidate = settings.faults.skip_invalidate
         board.skip_simt_context = settings.faults.skip_simt_context
         board.hang_like_hardware = settings.faults.hang_like_hardware
@@ -173,6 +180,14 @@ class Connection:
             elif time.monotonic() - started >= timeout:
                 return False
         return True
+
+    def has_retired(self, retired: int, seconds: float) -> bool:
+        """Wait this long at most, and raise nothing."""
+        return bool(self._wait(self.memory.address, retired, NEVER, int(seconds * 1e9)))
+
+    def has_race_news(self) -> bool:
+        """Whether the checks between cores need to hear of the host's waits."""
+        return bool(self.board.tracing or self.board.spreads != self.history.spreads)
 
     def check_alive(self) -> None:
         """`check_open`, and a system call to see that the supervisor is still there to tell us."""
@@ -231,6 +246,11 @@ class Connection:
         self.lock = threading.RLock()  # a thread that the child does not have may hold the old one
         self.state.open = False
         self._closed_because = "the device belongs to the parent process; open one after the fork"
+
+
+def _watched_bytes(settings: Settings) -> int:
+    wanted = round_up(2 * settings.gm_bytes, 1 << 20) + _WATCHED_CODE_BYTES
+    return min(wanted, MAX_WATCHED_BYTES) if settings.checks == "all" else 0
 
 
 def _shut_down(

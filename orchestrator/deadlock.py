@@ -50,12 +50,12 @@ class DeadlockWatch:
     def look(self, host_is_busy: bool) -> None:
         now = _last_stalled[threading.current_thread()] = time.monotonic()
         with self._lock:
-            ranks = [rank for _, rank in sorted(self.ranks.items()) if _is_up(rank.connection)]
+            ranks = [rank for _, rank in sorted(self.ranks.items()) if is_up(rank.connection)]
             waiters = [(rank, core) for rank in ranks for core in _waiting_cores(rank.connection)]
             if not waiters:
                 self._progress = None
                 return
-            if self._condemn_stuck(waiters) or (progress := _progress_if_quiet(ranks)) is None:
+            if self._condemn_stuck(waiters) or (progress := progress_if_quiet(ranks)) is None:
                 return
             if progress != self._progress:
                 self._progress, self._quiet_since = progress, now
@@ -100,7 +100,7 @@ class DeadlockWatch:
         self._progress = None
 
 
-def _is_up(connection: Connection) -> bool:
+def is_up(connection: Connection) -> bool:
     alive = connection.state.open and connection.supervisor.poll() is None
     return bool(alive and not connection.board.lost)
 
@@ -114,7 +114,7 @@ def _waiting_cores(connection: Connection) -> list[int]:
     return [n for n in range(connection.board.clusters * CORES_PER_CLUSTER) if cores[n].waiting]
 
 
-def _progress_if_quiet(ranks: list["Diagnosis"]) -> object:
+def progress_if_quiet(ranks: list["Diagnosis"]) -> object:
     """Counters that any work would change, or None unless every process is asleep."""
     bells: list[tuple[Connection, Doorbell]] = []
     for rank in ranks:

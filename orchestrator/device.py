@@ -16,6 +16,7 @@ from orchestrator.diagnosis import Diagnosis
 from orchestrator.group import Group, Windows
 from orchestrator.jobs.inside import default_id, ids_for_group, require_held
 from orchestrator.launch.launcher import Launcher, Task
+from orchestrator.races import RaceWatch
 from orchestrator.storage import Scope, Storage
 from orchestrator.tensor import Tensor
 from orchestrator.transfer import Transfers
@@ -77,7 +78,8 @@ class Device:
         self._launcher = Launcher(connection)
         self._enqueue = self._launcher.enqueue
         watch = leader._diagnosis.watch if leader else DeadlockWatch()
-        self._diagnosis: Diagnosis = Diagnosis(connection, self._launcher, watch)
+        races = leader._diagnosis.races if leader else RaceWatch()
+        self._diagnosis: Diagnosis = Diagnosis(connection, self._launcher, watch, races)
         self._transfers = Transfers(connection, self._storage, self._launcher, self._diagnosis)
         self._report_to_job()
 
@@ -178,6 +180,7 @@ class Device:
         connection = self._connection
         connection.check_open()
         connection.wait_until(connection.state.submitted)
+        self._diagnosis.races.after_draining(self._diagnosis)
 
     async def wait_async(self) -> None:
         """`wait`, without blocking the event loop."""
@@ -195,6 +198,7 @@ class Device:
             if now - looked >= NAP_SECONDS:
                 looked = now
                 connection.stalled(host_is_busy=len(asyncio.all_tasks()) > 1)
+        self._diagnosis.races.after_draining(self._diagnosis)
         self._after_draining()
 
     def _after_draining(self) -> None:

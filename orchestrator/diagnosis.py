@@ -11,6 +11,7 @@ from orchestrator.connection import Connection
 from orchestrator.deadlock import DeadlockWatch, Verdict
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.variants import Loaded
+from orchestrator.races import RaceWatch, explain_race, race_behind
 from runtime.board import (
     BARRIER_BROKEN,
     CHECK_FAILED,
@@ -29,8 +30,11 @@ from runtime.shadow_states import FAILURE_MARKS, FIRST_FAILURE_MARK
 
 
 class Diagnosis:
-    def __init__(self, connection: Connection, launcher: Launcher, watch: DeadlockWatch) -> None:
-        self.connection, self._launcher, self.watch = connection, launcher, watch
+    def __init__(
+        self, connection: Connection, launcher: Launcher, watch: DeadlockWatch, races: RaceWatch
+    ) -> None:
+        self.races = races
+        self.connection, self.launcher, self.watch = connection, launcher, watch
         self.verdicts: dict[tuple[int, int], Verdict] = {}  # by core and wait number
         watch.ranks[connection.rank] = self
         connection.on_stall = weakref.WeakMethod(watch.look)
@@ -51,7 +55,8 @@ class Diagnosis:
             while self._unraised:
                 _, number = heapq.heappop(self._unraised)
                 verdict = self._verdict_on(connection.failures[number])
-                if number not in self._raised and not (verdict and verdict.raised):
+                told = race_behind(self, connection.failures[number]) in self.races.raised
+                if number not in self._raised and not (told or (verdict and verdict.raised)):
                     raise self._error(number)
 
     def lost_data(self, mark: int, site: CallSite) -> TaskError:
@@ -76,12 +81,12 @@ class Diagnosis:
         fault = Fault.from_buffer_copy(status.fault)
         if status.submission != offset:  # the copy may be of a later record
             return None
-        loaded = self._launcher.variants.loaded[task.callable]
+        loaded = self.launcher.variants.loaded[task.callable]
         site = _site_of(loaded, fault)
-        submitted = self._launcher.site_of(task.site_code, task.site_instruction)
+        submitted = self.launcher.site_of(task.site_code, task.site_instruction)
         awaited = f": {_filled_in(site, fault)}" if site and waiting else ""
         return (
-            f"{self._who(loaded, core, fault.block, task.blocks)} is at "
+            f"{self.who(loaded, core, fault.block, task.blocks)} is at "
             f"{site.source if site else loaded.source}, submitted at {submitted}{awaited}"
         )
 
@@ -105,16 +110,20 @@ class Diagnosis:
         failure = self.connection.failures[number]
         if verdict := self._verdict_on(failure):
             verdict.raised = True
+        if race := race_behind(self, failure):
+            self.races.raised.add(race)
         kind, message = self._explain(failure)
         return TaskError(kind, message + ending)
 
     def _explain(self, failure: Failure) -> tuple[str, str]:
-        loaded = self._launcher.variants.loaded[failure.callable]
+        if race := race_behind(self, failure):
+            return explain_race(self, race)
+        loaded = self.launcher.variants.loaded[failure.callable]
         site = _site_of(loaded, failure.fault)
         kind, what = self._what_happened(failure, site)
-        submitted = self._launcher.site_of(failure.site_code, failure.site_instruction)
+        submitted = self.launcher.site_of(failure.site_code, failure.site_instruction)
         lines = [
-            f"{self._who(loaded, failure.core, failure.fault.block, failure.blocks)}: {what}",
+            f"{self.who(loaded, failure.core, failure.fault.block, failure.blocks)}: {what}",
             site.source.quoted("at") if site else loaded.source.quoted("in the kernel at"),
             *(call.quoted("called from") for call in (site.calls if site else ())),
             submitted.quoted("submitted at"),
@@ -126,7 +135,7 @@ class Diagnosis:
             return None
         return self.verdicts[failure.core, failure.fault.values[0]]
 
-    def _who(self, loaded: Loaded, core: int, block: int, blocks: int) -> str:
+    def who(self, loaded: Loaded, core: int, block: int, blocks: int) -> str:
         if core < 0:
             return f"kernel `{loaded.name}`"
         cluster, place = divmod(core, CORES_PER_CLUSTER)

@@ -9,6 +9,7 @@ from orchestrator.call_site import CallSite, caller
 from orchestrator.connection import Connection
 from orchestrator.tensor import Tensor
 from orchestrator.transfer import checked_shape
+from runtime.board import BUFFER_INDEX_BITS
 from runtime.records import CACHE_LINE, round_up
 
 if TYPE_CHECKING:
@@ -73,6 +74,8 @@ class Windows:
             offset = board.leader_offset + memory._allocation.block.offset + rank * stride
             parts.append(device._transfers.view_of(offset, shape, dtype, site))
             buffer = board.buffers[parts[-1]._allocation.block.buffer]
+            buffer.window_serial = memory._allocation.key >> BUFFER_INDEX_BITS
+            board.has_windows = True
             buffer.peer_rank, buffer.peer_count, buffer.peer_stride = rank, len(devices), stride
         connections = [device._connection for device in devices]
         references = [weakref.ref(part._allocation) for part in parts]

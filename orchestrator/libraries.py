@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aicore_sim import metadata
-from aicore_sim.compiled import CompiledKernel, TensorSpec, TensorUse
+from aicore_sim.compiled import CompiledKernel, TensorSpec, TensorUse, Watching
 from aicore_sim.core.runner_records import (
     EXITED,
     NOT_LOADED,
@@ -49,6 +49,7 @@ def packaged(kernel: Kernel, specs: Sequence[Any]) -> CompiledKernel:
         sites=(),
         sync_start=False,
         cluster_parts=names if isinstance(kernel, Mix) else (),
+        watching=Watching(),
         captures=(),
     )
 

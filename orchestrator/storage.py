@@ -12,7 +12,7 @@ import numpy as np
 from orchestrator.call_site import CallSite, source_of
 from orchestrator.connection import Connection
 from orchestrator.spares import Spares
-from runtime.board import BUFFER_INDEX_BITS
+from runtime.board import BUFFER_INDEX_BITS, Buffer
 from runtime.dtypes import dtype_code
 from runtime.errors import UsageError, format_bytes, invalid_args
 from runtime.global_memory import DISCARD_BYTES, EAGER_BYTES, HUGE_PAGE
@@ -134,7 +134,7 @@ class Storage:
                 self._connection.state.manual_scope = 0
             if scope.blocks and self._connection.state.open:
                 for block in scope.blocks:
-                    self._buffers[block.buffer].key = 0
+                    _revoke(self._buffers[block.buffer])
                 if self.recorded:
                     self.recorded.give_back(scope.blocks)
                 else:
@@ -234,7 +234,7 @@ class Storage:
     def _collect_dropped(self) -> None:
         while self._dropped:
             block = self._dropped.popleft()
-            self._buffers[block.buffer].key = 0  # in case a finaliser brought a tensor back
+            _revoke(self._buffers[block.buffer])  # in case a finaliser brought a tensor back
             self._dropped_ring.add([block], block.size, self._connection.state.submitted)
 
     def _allocate(self, size: int) -> Block:
@@ -305,6 +305,7 @@ class Storage:
         if block.size >= DISCARD_BYTES:
             connection.memory.discard(block.offset, block.size)
             connection.memory.discard(block.offset + connection.board.shadow_distance, block.size)
+            connection.memory.discard_planes(block.offset, block.size)
         if block.size:
             connection.allocator.give_back(block.offset, block.size)
         self._free_indices.append(block.buffer)
@@ -323,3 +324,8 @@ class Storage:
             "shorter-lived temporaries a `with dev.scope():` of their own, or raise `heap_bytes` "
             f"to at least {scope.size + size:,}.\n" + source_of(site).quoted("allocated at"),
         )
+
+
+def _revoke(buffer: Buffer) -> None:
+    """Its tensors may no longer be used. The checks still tell it from others by its key."""
+    buffer.key = -abs(buffer.key)

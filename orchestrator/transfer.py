@@ -98,7 +98,7 @@ class Transfers:
         return Tensor(np.ndarray(shape, dtype, self._gm, offset), allocation)
 
     def read(self, tensor: Tensor, site: CallSite) -> np.ndarray:
-        self._launcher.await_access(tensor, Command.HOST_READ, site)
+        self._diagnosis.races.await_access(self._diagnosis, tensor, Command.HOST_READ, site)
         self.connection.show_prints()
         shadow = self._shadow(tensor)
         if shadow is not None and shadow.size:
@@ -113,7 +113,7 @@ class Transfers:
         array = _as_array(source, tensor.dtype)
         if array.ndim and array.shape != tensor.shape:
             raise invalid_args(f"cannot copy shape {array.shape} into a tensor of {tensor.shape}")
-        self._launcher.await_access(tensor, Command.HOST_WRITE, site)
+        self._diagnosis.races.await_access(self._diagnosis, tensor, Command.HOST_WRITE, site)
         self._copy(tensor, array)
         buffer = self._board.buffers[tensor._allocation.block.buffer]
         if tensor.size == buffer.elements:

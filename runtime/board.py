@@ -34,7 +34,7 @@ RENEW_UNCHECKED, RENEW_UNWRITTEN, RENEW_FILLED = range(3)
 
 # `Report.outcome`, and from CHECK_FAILED on also `Fault.cause`.
 FINISHED, SUSPENDED, ABANDONED, CHECK_FAILED, TIMED_OUT = range(5)
-BARRIER_BROKEN, DEADLOCKED, CRASHED, UNWRITTEN_PREDICATE, RUNNER_ENDED = range(5, 10)
+BARRIER_BROKEN, DEADLOCKED, CRASHED, UNWRITTEN_PREDICATE, RUNNER_ENDED, RACED = range(5, 11)
 
 # `CoreStatus.waiting`. A core is STUCK once all its MIX partners have left or wait for each other.
 NOT_WAITING, AT_BARRIER, FOR_SIGNAL, IN_CLUSTER, STUCK = range(5)
@@ -69,9 +69,10 @@ class Doorbell(Record):
 class Buffer(Record):
     """An allocation. All its views have one dtype, so regions and shadows count elements."""
 
-    key: Annotated[I64, OWN_LINE]  # what its tensors must carry; 0 once they may not be used
+    key: Annotated[I64, OWN_LINE]  # what its tensors must carry; negated once they may not be used
     offset: I64
-    elements: I64
+    elements: U32
+    window_serial: U32  # the same for every rank's part of a window
     pitch: U32  # the length of a row of the tensor that it was made for
     dtype: U8
     item_shift: U8  # log2 of an element's bytes
@@ -95,6 +96,9 @@ class Callable(Record):
     metadata_offset: I64  # of its TLVs; see `aicore_sim.metadata`
     metadata_bytes: I64
     strings_offset: I64  # of its `pl.printf` formats
+    logged_slots: I64  # see `aicore_sim.compiled.Watching`
+    atomic_slots: I64
+    order: I64
     misaligned_site: I64  # what to report if the code cannot run from `code_offset`
 
 
@@ -119,6 +123,7 @@ class Submission(Record):
     scalar_count: U8
     sync_start: U8
     has_shape: U8
+    host_event: U32  # the low bits of `History.host`, as the host knew it
     run_ns: Shared
     failed_block: Shared  # the lowest, or NO_BLOCK
     arrivals: Shared  # at every `sync_all` so far
@@ -205,7 +210,8 @@ class Token(Record):
     epoch: I64  # void unless it is the worker's own, or RESERVED
     block: I32
     core: I32
-    charge_ns: I64  # what the AICPU added to the worker's load for it
+    charge_ns: I32  # what the AICPU added to the worker's load for it
+    watch: I32  # its index in `History.watches`, or 0
 
 
 RESERVED = -1
@@ -280,6 +286,9 @@ class Board(Record):
     failure_slots: I64
     timeout_ns: I64
     shadow_distance: I64  # from a buffer to its shadow
+    history_offset: I64
+    watched_bytes: I64  # of the arena, where races can be found; 0 if they are not checked
+    has_windows: I64
     rank: I64
     leader_offset: I64  # to the board of rank 0, whose GM the other ranks map after their own
     skip_invalidate: I64
@@ -308,6 +317,11 @@ class Board(Record):
     granted_access: Shared  # the id of the last HOST_ACCESS whose turn came
     failure_count: Shared
     edge_count: Annotated[I64, OWN_LINE]
+    # See `runtime.aicpu.watching`.
+    tracing: Annotated[Shared, OWN_LINE]
+    used_windows: Shared  # since the host last waited for the whole group
+    spreads: Shared  # the value of `History.spreads` whose losses have been marked
+    doubted: Shared  # what the host reads may prove racy until `retired` reaches this
 
     host_bell: Annotated[Doorbell, Inline(), OWN_LINE]
     aicpu_bell: Annotated[Doorbell, Inline()]

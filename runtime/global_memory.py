@@ -1,14 +1,17 @@
 """A device's global memory: one `memfd` that holds the board, the arena and the arena's shadow.
 
-Pages exist only once touched, and the file has no name, so nothing outlives its processes.
+The history of `runtime.history` follows them. Pages exist only once touched, and the file has no
+name, so nothing outlives its processes.
 """
 
 import ctypes
+import itertools
 import mmap
 import os
 import weakref
 
 from runtime.board import Board
+from runtime.history import PLANES, PLANES_END, History
 from runtime.libc import checked, libc, memory_file
 from runtime.records import round_up
 
@@ -22,10 +25,11 @@ _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
 
-def create_file(arena_bytes: int) -> int:
+def create_file(arena_bytes: int, watched_bytes: int) -> int:
+    history_bytes = ctypes.sizeof(History) + watched_bytes // 16 * PLANES_END
     file = memory_file("ringside-gm")
     try:
-        os.ftruncate(file, ARENA_START + 2 * arena_bytes)
+        os.ftruncate(file, ARENA_START + 2 * arena_bytes + round_up(history_bytes, HUGE_PAGE))
     except OSError:
         os.close(file)
         raise
@@ -77,6 +81,16 @@ class GlobalMemory:
             first = last = end
         ctypes.memset(self.address + offset, 0, first - offset)
         ctypes.memset(self.address + last, 0, end - last)
+
+    def discard_planes(self, offset: int, size: int) -> None:
+        """Give back the pages that checking a range for races took."""
+        board = self.board
+        start = offset - ctypes.sizeof(Board)
+        if start + size <= board.watched_bytes:
+            for plane, following in itertools.pairwise((*PLANES, PLANES_END)):
+                first = plane * board.watched_bytes + start * (following - plane)
+                planes = board.history_offset + ctypes.sizeof(History)
+                self.discard(planes + first // 16, size * (following - plane) // 16)
 
     def prefault(self, offset: int, size: int) -> None:
         """A hint before a large range is used. Huge pages come ten times quicker than small ones.

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 
 from aicore_sim import abi
-from aicore_sim.compiler import ir
+from aicore_sim.compiler import ir, watching
 from aicore_sim.compiler.element_types import BOOL, I64, I128, U8, U64, UNSIGNED, DType
 from aicore_sim.compiler.llvm_text import Function, Reg
 from aicore_sim.compiler.lowering import VECTOR_BYTES, Lowering, offset_of
@@ -40,6 +40,15 @@ class Elements:
             else strides[axis.along] * axis.step
             for axis in view.axes
         ]
+
+    def log(self, values: Reg | None = None, pitch: Reg | None = None) -> None:
+        """For the checks between cores. A write gives its value, or its rows' address and pitch."""
+        if not self._view.axes:
+            watching.log_element(self._lowering, self._op, self.address, values)
+        else:
+            source = (values or self._code.constant(0), pitch or self._code.constant(0))
+            block = (self.address, *self.counts, *self.strides)
+            watching.log_tile(self._lowering, self._op, *block, *source)
 
     def check_written(self) -> None:
         if self._lowering.settings.checks != "all" or self._op.place.allows("uninitialized"):

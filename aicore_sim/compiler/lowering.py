@@ -47,6 +47,8 @@ class Lowering:
         self.settings = settings
         self.code = Function(Module(features), abi.KERNEL_ENTRY, 1, exported=True)
         self.sites: list[Site] = []
+        self.logged_kinds: dict[int, set[int]] = {}  # of access, by tensor slot; see `watching`
+        self.orders_by_atomics = False
         self.turn_to(program)
         # The address and pitch of each tile that may lie in GM instead of on the chip.
         self.forwarded: dict[ir.Storage, tuple[Reg, Reg]] = {}

@@ -11,7 +11,7 @@ import numpy as np
 
 from aicore_sim import abi
 from aicore_sim.compiled import TENSOR_KINDS, Capture, CompiledKernel, TensorUse
-from aicore_sim.compiler import cluster, ir
+from aicore_sim.compiler import cluster, ir, watching
 from aicore_sim.compiler.builder import Builder
 from aicore_sim.compiler.element_types import BY_NAME
 from aicore_sim.compiler.instructions import buffers, launch
@@ -61,6 +61,7 @@ def compile_kernel(kernel: Kernel, arguments: Sequence[Any], settings: Settings)
         sites=tuple(lowering.sites),
         sync_start=any(op.instruction.waits_for_blocks for op in ops),
         cluster_parts=tuple(part.name if part else None for part in cores),
+        watching=watching.summary(lowering, ops),
         captures=captures,
     )
 

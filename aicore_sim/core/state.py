@@ -2,10 +2,21 @@
 
 from typing import Annotated
 
-from aicore_sim.abi import ARG_SLOTS, CoreContext, LocalContext, TensorDescriptor
+from aicore_sim.abi import (
+    ARG_SLOTS,
+    CLUSTER_COUNTER_BYTES,
+    CoreContext,
+    LocalContext,
+    TensorDescriptor,
+)
 from runtime.board import CORES_PER_CLUSTER, Board, CoreStatus, Doorbell, Link, Submission
 from runtime.limits import MAX_CLUSTERS, MAX_TENSORS, MAX_THREADS
-from runtime.records import I64, OWN_LINE, Array, Inline, Record, Shared, record
+from runtime.races.visit import Visit
+from runtime.records import I64, OWN_LINE, U8, U32, Array, Inline, Record, Shared, record
+
+LOG_BYTES = 32 << 10
+OPEN_RUNS = 32
+STORED_LINES = 1024
 
 
 @record
@@ -31,6 +42,43 @@ class Warps(Record):
 
 
 @record
+class Run(Record):
+    """Consecutive bytes that one site has touched. A write's values follow."""
+
+    tag: I64
+    start: I64
+    stop: I64
+    room: I64  # for values
+
+
+@record
+class StoredLine(Record):
+    line: I64
+    mask: I64  # bit n: a scalar store changed byte n
+    tag: I64  # of the first
+
+
+@record
+class AccessLog(Record):
+    """See `aicore_sim.core.access_log`."""
+
+    pid: I64
+    event: I64  # the core's latest
+    is_open: I64  # that event stands for the accesses that come now
+    last_acquired: I64
+    has_read: I64
+    used: I64  # bytes of `runs`
+    line_count: I64
+    open_runs: Annotated[Array[I64], Inline(OPEN_RUNS)]  # the address of each site's latest
+    uncovered_release: Annotated[Array[U32], Inline(1)]
+    visit: Annotated[Visit, Inline()]
+    old_bits: Annotated[Array[I64], Inline(64)]  # before each lane's atomic
+    used_lines: Annotated[Array[U32], Inline(STORED_LINES)]
+    runs: Annotated[Array[U8], Inline(LOG_BYTES)]
+    stored_lines: Annotated[Array[StoredLine], Inline(STORED_LINES)]
+
+
+@record
 class Core(Record):
     context: Annotated[CoreContext, Inline()]  # first, so that a kernel's pointer to it is a Core
     worker: "Worker"
@@ -49,6 +97,7 @@ class Core(Record):
     awaited_counter: I64  # an address; 0 if it only waits for its turn
     awaited_count: I64
     next_suspended: "Core"
+    log: AccessLog  # null until it is first watched
     warps: Warps  # null until it first runs SIMT code
     local: Annotated[LocalContext, Inline()]
     args: Annotated[Array[I64], Inline(ARG_SLOTS)]
@@ -73,5 +122,7 @@ class Worker(Record):
     first_suspended: Core
     last_suspended: Core
     suspended_count: I64
+    # For each of a cluster's FIFO counters: its newest release.
+    fifo_releases: Annotated[Array[U8], Inline(MAX_CLUSTERS * CLUSTER_COUNTER_BYTES)]
     cluster_memories: Annotated[Array[I64], Inline(MAX_CLUSTERS)]
     cores: Annotated[Array[Core], Inline(MAX_CLUSTERS * CORES_PER_CLUSTER), OWN_LINE]

@@ -4,6 +4,7 @@ A waiting core is suspended until a counter is high enough. It shows what it awa
 `CoreStatus`, from which the host proves a deadlock (`orchestrator.deadlock`).
 """
 
+from aicore_sim.core.ordering import arrive_at_barrier, leave_barrier
 from aicore_sim.core.services import leave, show_site, stop, stop_if_overdue
 from aicore_sim.core.state import Core
 from runtime.board import (
@@ -28,12 +29,16 @@ from runtime.native.waiting import wake_workers
 @export
 def core_sync_all(core: Core, site: int) -> None:
     board, submission = core.worker.board, core.submission
+    if core.context.watched:
+        arrive_at_barrier(core)
     core.barriers_passed += 1
     cores = submission.blocks * board.callables[submission.callable].cores_per_block
     arrivals = field_address(submission, "arrivals")
     if atomic_add(arrivals, 1) + 1 == core.barriers_passed * cores:
         wake_workers(board, board.rank)
     _wait(core, site, AT_BARRIER, arrivals, core.barriers_passed * cores)
+    if core.context.watched:
+        leave_barrier(core)
 
 
 @export

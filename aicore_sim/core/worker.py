@@ -10,6 +10,7 @@ from aicore_sim.abi import (
     DataCache,
 )
 from aicore_sim.core import printing, proxy, runner, simt_launch, warps  # noqa: F401  (for their exports)
+from aicore_sim.core.access_log import begin_log, end_log
 from aicore_sim.core.arguments import count_new_writes, gather_arguments
 from aicore_sim.core.data_cache import core_cache_invalidate
 from aicore_sim.core.fibers import fiber_start, fiber_switch, new_stack
@@ -51,6 +52,7 @@ from runtime.native.waiting import (
     wake_workers,
     worker_bell,
 )
+from runtime.races.events import watch_at
 from runtime.records import I64, Array
 
 _TIMED_EVERY = 16  # of cheap blocks; reading the clock costs as much as running one
@@ -114,6 +116,7 @@ def _acknowledge(worker: Worker) -> None:
 def _start_block(worker: Worker, token: Token) -> None:
     board, submission, core = worker.board, token.submission, worker.cores[token.core]
     number, block, charge_ns = worker.taken, token.block, token.charge_ns
+    watch = token.watch
     if not core.stack_top:
         _power_on(worker, core, token.core)
     core.submission, core.held = submission, token.epoch == RESERVED
@@ -131,12 +134,14 @@ def _start_block(worker: Worker, token: Token) -> None:
 
     timed = charge_ns != 0 or number % _TIMED_EVERY == 0
     measured_ns = 0
-    if submission.failed_block < block:
+    if submission.failed_block < block and not (watch and watch_at(board, watch).runs_on):
         core.outcome = ABANDONED
     else:
         if not worker.entries[submission.callable]:
             call_pointer(worker.load, submission.callable)
         gather_arguments(core, block)
+        if watch:
+            begin_log(core, watch)
         started = wall_ns() if timed else 0
         core.outcome = FINISHED
         worker.running = address_of(core)
@@ -199,6 +204,8 @@ def _conclude(worker: Worker, core: Core, token: int, charge_ns: int, measured_n
         core.held = True
     else:
         count_new_writes(core)
+        if core.context.watched:
+            end_log(core)
         core.status.submission = 0
         if submission.sync_start and outcome == FINISHED:
             atomic_add(field_address(submission, "exits"), 1)

@@ -314,6 +314,7 @@ def _publish(state: LaunchState, submission: Submission) -> int:
     size = address_of(after_of(submission)) + 8 * submission.after_count - address_of(submission)
     submission.id, submission.size = task, size + -size % CACHE_LINE
     submission.manual_scope, submission.failed_block = state.manual_scope, NO_BLOCK
+    submission.host_event = state.host_event
     submission.run_ns = submission.arrivals = submission.exits = 0
     state.submitted += 1
     state.submitted_bytes += submission.size

@@ -157,14 +157,17 @@ class Launcher:
                 + source_of(site).quoted("at")
             )
         idle = connection.retired() == connection.state.submitted
-        task = None if idle else self.command(access, tensor)
+        task = None if idle and not connection.has_race_news() else self.command(access, tensor)
         try:
             arguments.check_tensor(connection, tensor, "the tensor")
         except UsageError as error:
             used = source_of(site).quoted("used at")
             raise UsageError(error.kind, f"{error.message}\n{used}") from None
         if task:
-            connection.wait_until((task & _TASK_ID_MASK) + 1, access=task & _TASK_ID_MASK)
+            self.await_grant(task)
+
+    def await_grant(self, access: Task) -> None:
+        self._connection.wait_until((access & _TASK_ID_MASK) + 1, access=access & _TASK_ID_MASK)
 
     def site_of(self, code: int, instruction: int) -> SourceLine:
         return source_of((self._site_codes[code], instruction))

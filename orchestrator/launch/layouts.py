@@ -4,7 +4,7 @@ from typing import Annotated
 
 from runtime.board import Board
 from runtime.limits import MAX_RANK
-from runtime.records import I32, I64, Array, Inline, Record, record
+from runtime.records import I32, I64, U32, Array, Inline, Record, record
 
 Object = I64
 
@@ -61,6 +61,7 @@ class LaunchState(Record):
     recording: I64  # the AICPU is not told
     open: I64
     manual_scope: I64
+    host_event: U32  # see `Submission`
     serial: I64
     submitted: I64
     submitted_bytes: I64

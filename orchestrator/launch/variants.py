@@ -46,7 +46,7 @@ _SCALAR_KINDS = {"int": INT, "float": FLOAT, "bool": BOOL, "number": NUMBER}
 class Command(enum.Enum):
     """Stands in for a kernel, in a submission that the AICPU carries out itself."""
 
-    HOST_READ, HOST_WRITE, REPLAY, RENEW, DISCARD = range(5)
+    HOST_READ, HOST_WRITE, HOST_WAITED, REPLAY, RENEW, DISCARD = range(6)
 
     __hash__ = object.__hash__  # Enum's is Python code, which `enqueue` must not run
 
@@ -55,6 +55,7 @@ class Command(enum.Enum):
 _COMMANDS: dict[Command, tuple[int, tuple[int, ...], int]] = {
     Command.HOST_READ: (HOST_ACCESS, (READS,), 0),
     Command.HOST_WRITE: (HOST_ACCESS, (WRITES,), 0),
+    Command.HOST_WAITED: (HOST_ACCESS, (), 0),
     Command.REPLAY: (REPLAY, (), 1),
     Command.RENEW: (RENEW, (WRITES,), 2),
     Command.DISCARD: (DISCARD, (WRITES,), 0),
@@ -68,6 +69,7 @@ class Loaded(NamedTuple):
     source: SourceLine
     sites: tuple[Site, ...]
     cluster_parts: tuple[str | None, ...]
+    is_simt: bool
 
 
 class Variants:
@@ -120,7 +122,7 @@ class Variants:
     def _load(self, kernel: Kernel, compiled: CompiledKernel) -> int:
         """The number of the callable. A closure that is made again and again needs only one."""
         sites = loader.sites_of(kernel, compiled)
-        loaded = Loaded(kernel.name, kernel.source, sites, compiled.cluster_parts)
+        loaded = Loaded(kernel.name, kernel.source, sites, compiled.cluster_parts, kernel.is_simt)
         key = loaded, compiled.code + compiled.metadata + compiled.strings
         if key not in self._callables:
             if len(self.loaded) == MAX_CALLABLES:
@@ -131,6 +133,7 @@ class Variants:
             places = [place for place, part in enumerate(compiled.cluster_parts) if part]
             record.places = sum(1 << place for place in places)
             record.cores_per_block = len(places) or 1
+            record.logged_slots, record.atomic_slots, record.order = compiled.watching
             self.loaded.append(loaded)
             self._callables[key] = len(self.loaded) - 1
         return self._callables[key]

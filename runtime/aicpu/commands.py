@@ -8,6 +8,7 @@ from runtime.aicpu.completion import finish
 from runtime.aicpu.graph import leave_queue
 from runtime.aicpu.replay import discard_graph, start_replay
 from runtime.aicpu.state import Aicpu
+from runtime.aicpu.watching import before_host_access
 from runtime.board import (
     DISCARD,
     HOST_ACCESS,
@@ -42,6 +43,7 @@ def run_settled(cpu: Aicpu) -> None:
             start_replay(cpu, node)  # its last node settles this one again
             continue
         if command == HOST_ACCESS:
+            before_host_access(cpu, node)
             board.granted_access = submission.id
             ring(board.host_bell)
         elif command == RENEW:

@@ -10,6 +10,7 @@ from runtime.aicpu.graph import leave_queue, push_back, task_node
 from runtime.aicpu.predicates import predicate_holds
 from runtime.aicpu.state import Aicpu, Node, give_back
 from runtime.aicpu.tensormap import forget
+from runtime.aicpu.watching import close_watch, must_start_afresh
 from runtime.board import MIX, NEVER
 from runtime.native.functions import native
 from runtime.native.pointers import address_of, field_address
@@ -46,11 +47,15 @@ def _can_follow(cpu: Aicpu, node: Node) -> bool:
     submission = node.submission
     if submission.blocks != 1 or submission.sync_start or node.core_type == MIX:
         return False
+    if must_start_afresh(cpu, node):
+        return False
     return not (submission.has_predicate or node.mark or reads_marked_buffer(cpu, submission))
 
 
 @native
 def finish(cpu: Aicpu, node: Node) -> None:
+    if node.watch or cpu.watching.is_tracing:
+        close_watch(cpu, node)
     if node.failure:
         publish_failure(cpu, node)
     if node.mark:

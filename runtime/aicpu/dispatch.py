@@ -4,6 +4,7 @@ from runtime.aicpu.completion import advance
 from runtime.aicpu.cores import count_idle, first_idle, hold_core
 from runtime.aicpu.graph import count_behind, leave_queue
 from runtime.aicpu.state import Aicpu, Node, Worker, give_back
+from runtime.aicpu.watching import open_watch
 from runtime.board import CHEAP_NS, CORES_PER_CLUSTER, MIX, QUEUE_NS, RESERVED, TOKEN_SLOTS
 from runtime.native.functions import native
 from runtime.native.pointers import NULL, address_of
@@ -109,6 +110,8 @@ def _issue(cpu: Aicpu, worker: Worker, node: Node) -> None:
     cost = cpu.cost_ns[submission.callable] or QUEUE_NS
     charge = 0 if cost < CHEAP_NS else min(cost, QUEUE_NS)
     core = worker.open_core[node.core_type]
+    if not node.issued:
+        open_watch(cpu, node)
     _write_token(worker, node, block, core, worker.link.epoch, charge)
     worker.load_ns += charge
     cpu.holds[core].queued += 1
@@ -149,6 +152,8 @@ def _reserve_block(cpu: Aicpu, node: Node) -> bool:
                 best, first = worker, core
     if not best:
         return False
+    if not node.issued:
+        open_watch(cpu, node)
     places = cpu.board.callables[node.submission.callable].places if node.core_type == MIX else 1
     for place in range(CORES_PER_CLUSTER):
         if places >> place & 1:
@@ -167,6 +172,6 @@ def _write_token(
     token = worker.link.tokens[worker.issued % TOKEN_SLOTS]
     token.submission, token.block, token.core = node.submission, block, core
     token.node, token.epoch, token.charge_ns = address_of(node), epoch, charge
-    token.task = node.task
+    token.task, token.watch = node.task, node.watch
     worker.issued += 1
     node.issued = True

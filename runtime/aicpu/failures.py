@@ -7,7 +7,7 @@ by one would have done, whatever the timing, and it outlasts the tensormap's ent
 
 from runtime.aicpu.regions import describe
 from runtime.aicpu.state import MARK_PAGE_TASKS, Aicpu, MarkPage, Node, Region
-from runtime.board import READS, WRITES, Failure, Fault, Submission
+from runtime.board import READS, WRITES, Board, Failure, Fault, Submission, TensorArgument
 from runtime.native.functions import native
 from runtime.native.pointers import NULL, address_of, at, bytes_at, copy_record, on_stack, size_of
 from runtime.native.submissions import shadow_of, tensors_of
@@ -31,29 +31,41 @@ def note_fault(node: Node, core: int, fault: Fault) -> None:
 
 @native
 def publish_failure(cpu: Aicpu, node: Node) -> None:
-    board = cpu.board
-    number = board.failure_count
-    copy_record(board.failures[number % board.failure_slots], node.failure)
+    node.mark = publish(cpu, node.failure)
     free(address_of(node.failure))
     node.failure = NULL
+
+
+@native
+def publish(cpu: Aicpu, failure: Failure) -> int:
+    """Tell the host. Returns the failure's mark."""
+    board = cpu.board
+    number = board.failure_count
+    copy_record(board.failures[number % board.failure_slots], failure)
     board.failure_count = number + 1
-    node.mark = FIRST_FAILURE_MARK + number % FAILURE_MARKS
+    return FIRST_FAILURE_MARK + number % FAILURE_MARKS
+
+
+@native
+def mark_tensor(board: Board, tensor: TensorArgument, mark: int) -> None:
+    region = on_stack(Region)
+    if describe(region, tensor):
+        buffer = board.buffers[tensor.buffer]
+        shadow = shadow_of(board, buffer)
+        if not (buffer.tracked or buffer.marked):
+            memset(shadow, WRITTEN, buffer.elements)
+        for run in range(_run_count(region)):
+            memset(shadow + _run_start(region, run), mark, region.width)
+        buffer.marked = True
 
 
 @native
 def leave_marks(cpu: Aicpu, node: Node) -> None:
-    board, submission = cpu.board, node.submission
-    region = on_stack(Region)
+    submission = node.submission
     for index in range(submission.tensor_count):
         tensor = tensors_of(submission)[index]
-        if tensor.access & WRITES and describe(region, tensor):
-            buffer = board.buffers[tensor.buffer]
-            shadow = shadow_of(board, buffer)
-            if not (buffer.tracked or buffer.marked):
-                memset(shadow, WRITTEN, buffer.elements)
-            for run in range(_run_count(region)):
-                memset(shadow + _run_start(region, run), node.mark, region.width)
-            buffer.marked = True
+        if tensor.access & WRITES:
+            mark_tensor(cpu.board, tensor, node.mark)
     page = _page_of(cpu, node.task)
     if not page:
         page = at(MarkPage, allocate(size_of(MarkPage)))

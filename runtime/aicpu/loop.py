@@ -7,6 +7,7 @@ from runtime.aicpu.dispatch import dispatch
 from runtime.aicpu.ordering import admit
 from runtime.aicpu.reports import hear_from
 from runtime.aicpu.state import Aicpu, Bucket, Grids, Node
+from runtime.aicpu.watching import start_watching
 from runtime.board import Board, Submission
 from runtime.limits import MAX_BUFFERS
 from runtime.native.functions import export, native
@@ -55,6 +56,7 @@ def announce_device_lost(board: Board) -> None:
 def _start(board: Board) -> Aicpu:
     cpu = at(Aicpu, reserve_pages(size_of(Aicpu)))
     cpu.board = board
+    start_watching(cpu)
     window_shift = ceil_log2(board.task_window)
     cpu.tasks.grids = array_at(Grids, reserve_pages(size_of(Grids) * MAX_BUFFERS))
     cpu.recording_grids = array_at(Grids, reserve_pages(size_of(Grids) * MAX_BUFFERS))

@@ -9,6 +9,7 @@ from runtime.aicpu.completion import advance
 from runtime.aicpu.ordering import admit, binding_of, slots_of
 from runtime.aicpu.state import Aicpu, Graph, Node, give_back
 from runtime.aicpu.tensormap import forget
+from runtime.aicpu.watching import first_event_of_replay
 from runtime.board import NO_BLOCK, RENEW, Binding, Move, Recording, Submission, TensorArgument
 from runtime.native.functions import native
 from runtime.native.pointers import NULL, address_of, array_at, at, size_of
@@ -26,6 +27,7 @@ def start_replay(cpu: Aicpu, replay: Node) -> None:
         _bind(cpu, recording, binding)
         graph.binding = binding.serial
     graph.replay, graph.unfinished = replay, graph.task_count
+    graph.first_event = first_event_of_replay(cpu, replay)
     join = graph.joins
     while join:
         join.pending = join.producer_count

@@ -2,7 +2,16 @@
 
 from typing import Annotated
 
-from runtime.board import CORES_PER_CLUSTER, Board, Doorbell, Failure, Link, Submission
+from runtime.board import (
+    CORES_PER_CLUSTER,
+    Board,
+    Doorbell,
+    Failure,
+    Link,
+    Submission,
+    TensorArgument,
+)
+from runtime.history import EVENTS, History
 from runtime.limits import MAX_CALLABLES, MAX_CLUSTERS, MAX_RANK, MAX_WORKERS
 from runtime.native.functions import native
 from runtime.native.pointers import words_at
@@ -10,6 +19,9 @@ from runtime.native.system import allocate
 from runtime.records import I32, I64, U8, Array, Inline, Record, record
 
 MARK_PAGE_TASKS = 4096
+LAST_EVENTS = EVENTS
+OUTPUTS = 1 << 16
+SCOPE_FLOORS = 1 << 12
 
 
 @record
@@ -51,6 +63,8 @@ class Node(Record):
     failure: Failure
     graph: "Graph"  # if it is part of a recording; then it and its edges serve every replay
     task: I64  # the id that the host knows it by
+    event: I64  # see `lineage`
+    watch: I32  # its index in `History.watches` while it has one, or 0
     producer_count: I32  # in its graph
     pending: I32  # unfinished producers
     behind: I32  # how many of those are queued on the worker `home`
@@ -166,6 +180,7 @@ class Graph(Record):
     binding: I64  # the serial number of the one that its arguments now follow
     replay: Node  # the task that is running it
     unfinished: I64
+    first_event: I64  # that all its tasks follow in this replay
 
 
 @record
@@ -201,6 +216,69 @@ class Worker(Record):
 
 
 @record
+class Legacy(Record):
+    """The last event of the finished tasks that claimed a region."""
+
+    next: "Legacy"
+    event: I64
+    task: I64  # the latest of them
+    scope: I64  # manual, and perhaps still running; or 0
+    kind: I32
+    is_used: I32  # a kernel has code that reaches it
+    region: Annotated[Region, Inline()]
+
+
+@record
+class Legacies(Record):
+    first: Legacy
+    serial: I64  # of the buffer
+    era: I64
+
+
+@record
+class LastEvent(Record):
+    task: I64
+    event: I64
+
+
+@record
+class Output(Record):
+    """What a finished task wrote, in case it turns out to have raced."""
+
+    event: I64
+    host: I64
+    key: I64  # of the buffer
+    tensor: Annotated[TensorArgument, Inline()]
+
+
+@record
+class ScopeFloor(Record):
+    domain: I64
+    floor: I64  # see `Watch.floor`
+    last_task: I64
+
+
+@record
+class Watching(Record):
+    """See `runtime.aicpu.watching`."""
+
+    is_tracing: I64
+    signalled: I64  # a traced task could order others while it ran
+    history: History
+    pid: I64
+    era: I64  # the HOST event at which tracing last ended
+    all_ended: I64  # an event after every watched task that has finished since
+    free_watch: I64
+    watch_count: I64
+    output_count: I64
+    legacies: Array[Legacies]  # for each buffer
+    spare_legacies: Annotated[Pool, Inline()]
+    scope_floors: Annotated[Array[ScopeFloor], Inline(SCOPE_FLOORS)]
+    outputs: Annotated[Array[Output], Inline(OUTPUTS)]
+    last_events: Annotated[Array[LastEvent], Inline(LAST_EVENTS)]  # by task
+
+
+@record
 class Aicpu(Record):
     board: Board
     accepted: I64
@@ -223,3 +301,4 @@ class Aicpu(Record):
     workers: Annotated[Array[Worker], Inline(MAX_WORKERS)]
     holds: Annotated[Array[CoreHold], Inline(MAX_CLUSTERS * CORES_PER_CLUSTER)]
     cost_ns: Annotated[Array[I64], Inline(MAX_CALLABLES)]  # of a block; 0 until one has been timed
+    watching: Annotated[Watching, Inline()]

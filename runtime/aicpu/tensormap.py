@@ -38,10 +38,7 @@ def describe_claims(cpu: Aicpu, node: Node, tensors: Array[TensorArgument], coun
             give_back(cpu.entries, address_of(entry))
             continue
         entry.node, entry.grid, entry.buffer = node, NULL, tensor.buffer
-        if tensor.access & SIGNALS:
-            entry.kind = _SIGNAL
-        else:
-            entry.kind = _WRITE if tensor.access & WRITES else _READ
+        entry.kind = claim_kind(tensor)
         entry.next_of_node, node.entries = node.entries, entry
 
 
@@ -66,7 +63,7 @@ def enter_claims(cpu: Aicpu, tasks: Sequence, node: Node) -> None:
 def conflicts_with(node: Node, claim: Entry) -> bool:
     entry = node.entries
     while entry:
-        rivals = entry.buffer == claim.buffer and _conflict(entry.kind, claim.kind)
+        rivals = entry.buffer == claim.buffer and kinds_conflict(entry.kind, claim.kind)
         if rivals and overlap(entry.region, claim.region):
             return True
         entry = entry.next_of_node
@@ -74,7 +71,14 @@ def conflicts_with(node: Node, claim: Entry) -> bool:
 
 
 @native
-def _conflict(kind: int, other: int) -> bool:
+def claim_kind(tensor: TensorArgument) -> int:
+    if tensor.access & SIGNALS:
+        return _SIGNAL
+    return _WRITE if tensor.access & WRITES else _READ
+
+
+@native
+def kinds_conflict(kind: int, other: int) -> bool:
     return kind != other or kind == _WRITE
 
 
@@ -100,7 +104,9 @@ def _search(cpu: Aicpu, grids: Grids, claim: Entry, replaces: bool) -> None:
     while grid:
         following = grid.next
         if grid.count:
-            if _conflict(grid.kind, claim.kind) and not _search_grid(cpu, grid, claim, replaces):
+            if kinds_conflict(grid.kind, claim.kind) and not _search_grid(
+                cpu, grid, claim, replaces
+            ):
                 add_edge(cpu, _join_of(cpu, grid), claim.node, False)
             previous = grid
         else:

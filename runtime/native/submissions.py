@@ -1,6 +1,6 @@
 """Finding the parts of a submission, and the memory that they name."""
 
-from runtime.board import Board, Buffer, LaunchShape, Submission, TensorArgument
+from runtime.board import BUFFER_INDEX_BITS, Board, Buffer, LaunchShape, Submission, TensorArgument
 from runtime.native.functions import native
 from runtime.native.pointers import address_of, array_at, at, size_of, words_at
 from runtime.records import I64, Array
@@ -29,3 +29,26 @@ def after_of(submission: Submission) -> Array[I64]:
 @native
 def shadow_of(board: Board, buffer: Buffer) -> int:
     return address_of(board) + buffer.offset + board.shadow_distance
+
+
+@native
+def serial_of(buffer: Buffer) -> int:
+    """Tells a buffer from those that had its memory or its index before."""
+    if buffer.peer_count:
+        return buffer.window_serial
+    return abs(buffer.key) >> BUFFER_INDEX_BITS & 0xFFFFFFFF
+
+
+@native
+def span_of(buffer: Buffer) -> int:
+    """The bytes of a buffer, or of every rank's part of a window."""
+    return buffer.peer_count * buffer.peer_stride or buffer.elements << buffer.item_shift
+
+
+@native
+def is_covered(board: Board, buffer: Buffer) -> bool:
+    """Whether the planes of `runtime.races` reach as far as this buffer."""
+    offset = buffer.offset
+    if buffer.peer_count:
+        offset -= board.leader_offset + buffer.peer_rank * buffer.peer_stride
+    return offset + span_of(buffer) - size_of(Board) <= board.watched_bytes

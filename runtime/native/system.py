@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 
 from runtime.board import OUT_OF_MEMORY_STATUS
 from runtime.native.functions import external, native
-from runtime.native.pointers import WORD, address_of, on_stack
+from runtime.native.pointers import WORD, address_of, bytes_at, on_stack, uint32s_at, words_at
 from runtime.records import I32, I64, Record, record
 
 _MAP_NORESERVE = 0x4000
@@ -47,6 +47,8 @@ def mprotect(address: int, size: int, access: int) -> I32: ...
 def clock_gettime(clock: int, result: int) -> I32: ...
 @external
 def kill(pid: I32, number: I32) -> I32: ...
+@external
+def getpid() -> I32: ...
 @external
 def sched_yield() -> I32: ...
 @external
@@ -86,6 +88,14 @@ def wall_ns() -> int:
 @native
 def cpu_ns() -> int:
     return _read_clock(_CPU_CLOCK)
+
+
+@native
+def load_bits(address: int, shift: int) -> int:
+    """An element of `1 << shift` bytes."""
+    if shift >= 2:
+        return uint32s_at(address)[0] if shift == 2 else words_at(address)[0]
+    return bytes_at(address)[0] | (bytes_at(address)[1] << 8 if shift else 0)
 
 
 def _word_at(builder: Any, address: Any) -> Any:

@@ -29,7 +29,7 @@ def increment(x: pl.InOut):
 @pl.kernel
 def spin(x: pl.InOut):
     while True:  # the endless loop
-        x[0] += 1
+        x[0] += 1  # ringside: allow(data-race)
 
 
 @pl.kernel

@@ -41,7 +41,7 @@ def test_more_blocks_than_cores_cannot_start_together(device):
 
 
 def test_blocks_that_start_together_wait_for_a_busy_core(device):
-    gate, x = Gate(device), device.tensor(np.arange(72, dtype=np.int32).reshape(72, 1))
+    gate, x = Gate(device), device.tensor(np.indices((72, 16), np.int32)[0])
     device.submit(gated_fill, gate.tensor, device.empty(8), 1.0)
     wait_for(device.running)
     device.submit(rotate, x, 1, blocks=72)
@@ -73,7 +73,7 @@ def test_a_block_that_skips_the_barrier_is_a_deadlock(device, leaver):
 
 @pl.kernel
 def number_blocks(out: pl.Out):
-    out[pl.block_idx.x] = pl.block_idx.x + pl.grid_dim.x
+    out[pl.block_idx.x] = pl.block_idx.x + pl.grid_dim.x  # ringside: allow(false-sharing)
 
 
 def test_blocks_may_outnumber_cores(device):

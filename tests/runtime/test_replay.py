@@ -123,7 +123,7 @@ def test_a_failure_in_a_graph_costs_only_what_depends_on_it(device):
 
 
 def test_barriers_work_in_every_replay(device):
-    x = device.tensor(np.arange(8, dtype=np.int32).reshape(8, 1))
+    x = device.tensor(np.indices((8, 16), np.int32)[0])
     with device.record() as graph:
         device.submit(rotate, x, 1, blocks=8)
     for _ in range(3):

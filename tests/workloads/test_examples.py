@@ -31,6 +31,7 @@ def run_example(dev, command, monkeypatch):
         ("paged_attention --contexts 1 700 --batch 3 --heads 5 --dim 40 --block 48", 68),
         ("mixed_example", 20),
         ("spmd_sync_start", 4),
+        ("manual_order", 10),
         ("qwen3_decode --layers 2", 22),
     ],
 )

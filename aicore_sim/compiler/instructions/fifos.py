@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from aicore_sim import abi
 from aicore_sim import lang as pl
-from aicore_sim.compiler import ir, numerics
+from aicore_sim.compiler import ir, numerics, watching
 from aicore_sim.compiler.builder import Builder, describe, escaped
 from aicore_sim.compiler.element_types import ELEMENTS, I32, I64, NUMBERS
 from aicore_sim.compiler.instructions.signals import acquire, release, wait_for
@@ -58,6 +58,7 @@ class _Ring:
         values = [self._count(self._pushed), self._count(self._popped)]
         place = self._op.place
         wait_for(self._lowering, abi.WAIT_IN_CLUSTER, counter, at_least, place, why, values)
+        watching.acquire(self._lowering, self._op, counter, at_least)
 
     def _slot(self, number: Reg) -> Reg:
         channel = self._channel
@@ -93,7 +94,8 @@ class _Ring:
 
     def advance(self) -> None:
         counter = self._pushed if self._op.instruction is TPUSH else self._popped
-        self._lowering.code.store(counter, (self._count(counter) + 1).to(I32))
+        with watching.releasing(self._lowering, self._op, counter, self._lowering.reg(1)):
+            self._lowering.code.store(counter, (self._count(counter) + 1).to(I32))
 
 
 def _lower_push(lowering: Lowering, op: ir.Op) -> None:

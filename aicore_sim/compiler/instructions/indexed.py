@@ -122,6 +122,7 @@ def _lower_gather(lowering: Lowering, op: ir.Op) -> None:
     if op.options["oob"] == "zero":
         fill(lowering, tile, ir.Value(tile.dtype, constant=0))
     with table.parts() as (row, column, part):
+        part.log()
         part.check_written()
         if op.options["mode"] == "row":
             part.copy(lowering.address(tile, row), lowering.reg(0), to_chip=True)
@@ -134,8 +135,11 @@ def _lower_scatter(lowering: Lowering, op: ir.Op) -> None:
     with _Table(lowering, op, tile).parts() as (row, column, part):
         if op.options["mode"] == "row":
             part.copy(lowering.address(tile, row), lowering.reg(0), to_chip=False)
+            part.log(lowering.address(tile, row))
         else:
-            lowering.code.store(part.address, lowering.read(tile, row, column, 1))
+            value = lowering.read(tile, row, column, 1)
+            lowering.code.store(part.address, value)
+            part.log(value)
         part.mark_written()
 
 
@@ -143,6 +147,7 @@ def _lower_atomic_scatter(lowering: Lowering, op: ir.Op) -> None:
     tile, combine = op.operands[2], _COMBINE[op.options["atomic"]].compute
     assert combine
     with _Table(lowering, op, tile).parts() as (row, column, part):
+        part.log()
         part.check_written()
         count, stride = (part.counts[1], part.strides[1]) if part.counts else (1, 0)
         with lowering.code.loop(count) as step:

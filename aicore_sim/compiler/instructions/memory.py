@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 from aicore_sim import lang as pl
-from aicore_sim.compiler import ir, numerics
+from aicore_sim.compiler import ir, numerics, watching
 from aicore_sim.compiler.broadcasting import emit
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import BOOL, ELEMENTS, NUMBERS, U8
@@ -24,6 +24,7 @@ _ATOMICS = {"add": TADD, "max": TMAX, "min": TMIN}
 def _lower_load(lowering: Lowering, op: ir.Op) -> None:
     elements = Elements(lowering, op)
     elements.bypass_cache()
+    elements.log()
     elements.check_written()
     if len(op.operands) > 1:
         fill(lowering, op.result, op.operands[1])
@@ -41,6 +42,8 @@ def _compute_into_gm(lowering: Lowering, store: ir.Op, elements: Elements) -> No
     producer = lowering.forwarding.stores[store]
     result = producer.result
     direct = elements.strides[1].equals(1)
+    if logged := watching.is_logged(lowering, store):  # the log needs this core's own values
+        direct &= ~logged
     address, pitch = elements.rows()
 
     def end(tile: ir.Storage, first: Reg, down: Reg) -> Reg:
@@ -90,6 +93,7 @@ def _lower_store(lowering: Lowering, op: ir.Op) -> None:
         _compute_into_gm(lowering, op, elements)
     else:
         elements.copy(address, pitch, to_chip=False)
+    elements.log(address, pitch)
     elements.mark_written()
 
 
@@ -102,6 +106,7 @@ def _lower_atomic_store(lowering: Lowering, op: ir.Op) -> None:
     combine = _ATOMICS[op.options["atomic"]].compute
     assert combine
     elements.bypass_cache()
+    elements.log()
     elements.check_written()
     code, size, columns = lowering.code, view.dtype.size, lowering.reg(tile.valid[1])
     down, across = (stride * size for stride in elements.strides)
@@ -126,6 +131,7 @@ def _lower_atomic_store(lowering: Lowering, op: ir.Op) -> None:
 
 def _lower_scalar_load(lowering: Lowering, op: ir.Op) -> Reg:
     element = Elements(lowering, op)
+    element.log()
     element.check_written()
     return element.load_cached()
 
@@ -133,6 +139,7 @@ def _lower_scalar_load(lowering: Lowering, op: ir.Op) -> Reg:
 def _lower_scalar_store(lowering: Lowering, op: ir.Op) -> None:
     element = Elements(lowering, op)
     element.store_cached(lowering.reg(op.operands[1]))
+    element.log(lowering.reg(op.operands[1]))
     element.mark_written()
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from aicore_sim import abi
 from aicore_sim import lang as pl
-from aicore_sim.compiler import ir
+from aicore_sim.compiler import ir, watching
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import I32, I64
 from aicore_sim.compiler.global_memory import Elements
@@ -36,10 +36,12 @@ def _window_field(lowering: Lowering, tensor: ir.Tensor, name: str) -> Reg:
 def _lower_notify(lowering: Lowering, op: ir.Op) -> None:
     (view, amount), code, counter = op.operands, lowering.code, Elements(lowering, op)
     counter.bypass_cache()
+    counter.log()
     counter.check_written()
     release(lowering)
     pointer = code.pointer(counter.address)
-    code.instruction(f"atomicrmw add {pointer}, {lowering.reg(amount)} seq_cst")
+    with watching.releasing(lowering, op, counter.address, lowering.reg(amount).to(I64)):
+        code.instruction(f"atomicrmw add {pointer}, {lowering.reg(amount)} seq_cst")
     rank = code.constant(-1)
     if view.ranks_away is not None:
         rank = _window_field(lowering, view.tensor, "peer_rank") + lowering.reg(view.ranks_away)
@@ -54,6 +56,7 @@ def _lower_wait(lowering: Lowering, op: ir.Op) -> None:
     template = f"it waits for `{view.tensor.name}[{index}]` to reach {{}}."
     values = [lowering.reg(x) for x in (*view.first, at_least)]
     wait_for(lowering, abi.WAIT_FOR_SIGNAL, counter.address, values[-1], op.place, template, values)
+    watching.acquire(lowering, op, counter.address, values[-1])
     acquire(lowering)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aicore_sim import lang as pl
-from aicore_sim.compiler import ir, numerics
+from aicore_sim.compiler import ir, numerics, watching
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import FLOATS, I32, I64, U8, U32, U64
 from aicore_sim.compiler.global_memory import mark_run_written, unwritten_message, update_atomically
@@ -50,8 +50,17 @@ class Access:
 
     def generate(self, visit: Visit) -> Reg | None:
         """Visit the elements as if lane by lane, and return what that gives for each."""
-        lowering, code, op = self._lowering, self._code, self._op
+        lowering, op = self._lowering, self._op
         operands = [lowering.reg(x) for x in op.operands[1:]]
+        if isinstance(self._tensor, Array):
+            return self._generate(visit, operands)
+        with watching.warp_access(
+            lowering, op, self._base, self._offsets, operands, lowering.mask.get()
+        ):
+            return self._generate(visit, operands)
+
+    def _generate(self, visit: Visit, operands: list[Reg]) -> Reg | None:
+        lowering, code, op = self._lowering, self._code, self._op
         is_atomic = op.instruction.gm == "update"
         if not is_atomic and all(x.lanes == 1 for x in (self._offsets, *operands)):
             lane = lowering.lowest(lowering.mask.get())

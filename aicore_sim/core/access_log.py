@@ -1,0 +1,238 @@
+"""A watched core's accesses to GM, on their way to the history (see `runtime.races`).
+
+Small ones wait in a private log, where those that continue each other become one. A tile's are
+entered at once, which saves copying its values twice.
+"""
+
+from aicore_sim.abi import (
+    TAG_KIND,
+    TAG_LOGGED,
+    TAG_SHARES_LINE,
+    TAG_SHIFT_AT,
+    TAG_SITE_AT,
+    TAG_SLOT_AT,
+    WATCHED,
+)
+from aicore_sim.core.state import LOG_BYTES, OPEN_RUNS, STORED_LINES, AccessLog, Core, Run
+from runtime.board import CHECK_FAILED
+from runtime.history import EVENTS, READ, WRITE
+from runtime.limits import MAX_TENSORS
+from runtime.native.functions import export, native
+from runtime.native.pointers import address_of, at, copy_record, size_of, uint32s_at, words_at
+from runtime.native.submissions import tensors_of
+from runtime.native.system import getpid, load_bits, memcpy, memset, reserve_pages
+from runtime.races.events import (
+    history_of,
+    join,
+    lock,
+    new_event,
+    note_successor,
+    race_before,
+    unlock,
+    watch_at,
+)
+from runtime.races.planes import aim, enter_range, enter_scalar_stores
+from runtime.records import CACHE_LINE
+
+_LONGEST_RUN_BYTES = 2048  # of a write in the log
+
+
+@native
+def begin_log(core: Core, watch_index: int) -> None:
+    board = core.worker.board
+    if not core.log:
+        core.log = at(AccessLog, reserve_pages(size_of(AccessLog)))
+        core.log.pid, core.log.visit.board = getpid(), board
+        core.log.visit.history = history_of(board)
+    log, watch = core.log, watch_at(board, watch_index)
+    log.visit.watch, log.event, log.has_read = watch, watch.start, False
+    log.is_open, log.last_acquired = not watch.synchronises, 0
+    log.visit.access.block, log.visit.access.core = core.status.fault.block, core.index
+    core.context.watched = WATCHED | watch.slots
+
+
+@native
+def end_log(core: Core) -> None:
+    """The core has left its kernel for good."""
+    log, history, watch = core.log, core.log.visit.history, core.log.visit.watch
+    if history.lock != log.pid:  # it may have failed in the middle of an atomic
+        lock(history, log.pid)
+    enter_all(core)
+    if watch.synchronises:
+        watch.end = join(history, watch.end, log.event)
+    if log.has_read and core.outcome == CHECK_FAILED:
+        watch.runs_on = True
+    unlock(history)
+    core.context.watched = 0
+
+
+@export
+def core_log_element(core: Core, tag: int, address: int, bits: int) -> None:
+    shift = tag >> TAG_SHIFT_AT & 3
+    if tag & TAG_SHARES_LINE:
+        _note_scalar_store(core, tag, address, 1 << shift)
+    if tag & TAG_LOGGED:
+        place = _extend(core, tag, address, 1 << shift)
+        if tag & TAG_KIND == WRITE:
+            words_at(place)[0] = bits
+
+
+@export
+def core_log_lanes(
+    core: Core, tag: int, base: int, offsets_at: int, values: int, mask: int
+) -> None:
+    shift, offsets = tag >> TAG_SHIFT_AT & 3, uint32s_at(offsets_at)
+    lanes, writes = core.worker.board.warp_size, tag & TAG_KIND == WRITE
+    apart = mask + 1 != (1 << lanes if lanes < 64 else 0)
+    gaps = 0
+    for lane in range(lanes):
+        gaps |= offsets[lane] - offsets[0] - lane
+    if not (apart or gaps):
+        place = _extend(core, tag, base + (offsets[0] << shift), lanes << shift)
+        if writes:
+            memcpy(place, values, lanes << shift)
+        return
+    for lane in range(lanes):
+        if mask >> lane & 1:
+            place = _extend(core, tag, base + (offsets[lane] << shift), 1 << shift)
+            if writes:
+                words_at(place)[0] = load_bits(values + (lane << shift), shift)
+
+
+@export
+def core_log_tile(
+    core: Core,
+    tag: int,
+    address: int,
+    rows: int,
+    columns: int,
+    down: int,
+    across: int,
+    source: int,
+    pitch: int,
+) -> None:
+    log, shift, writes = core.log, tag >> TAG_SHIFT_AT & 3, tag & TAG_KIND == WRITE
+    step = 1 << shift  # from one of a row's values to the next
+    if not rows or not columns:
+        return
+    if columns == 1 or (down == 1 and across != 1):
+        rows, columns, down, across, pitch, step = columns, rows, across, down, step, pitch
+    if across != 1 or (writes and step != 1 << shift):
+        for row in range(rows):
+            for column in range(columns):
+                bits = load_bits(source + row * pitch + column * step, shift) if writes else 0
+                core_log_element(core, tag, address + (row * down + column * across << shift), bits)
+        return
+    size = columns << shift
+    if down == columns and (not writes or pitch == size):
+        rows, size = 1, rows * size
+    if rows == 1 and (not writes or size <= _LONGEST_RUN_BYTES // 4):
+        place = _extend(core, tag, address, size)
+        if writes:
+            memcpy(place, source, size)
+        return
+    lock(log.visit.history, log.pid)
+    _enter_runs(core)
+    _turn_to(core, tag)
+    for row in range(rows):
+        start = address + (row * down << shift)
+        if not enter_range(log.visit, start, start + size, source + row * pitch):
+            break
+    unlock(log.visit.history)
+
+
+@native
+def _extend(core: Core, tag: int, address: int, size: int) -> int:
+    """Log an access to these bytes. Returns where a write's values go; a whole word will fit."""
+    log, writes = core.log, tag & TAG_KIND == WRITE
+    latest = (tag >> TAG_SITE_AT) % OPEN_RUNS
+    run, room = at(Run, log.open_runs[latest]), size
+    if run and run.tag == tag:
+        if run.stop == address:
+            if not writes or address + size - run.start <= run.room - 8:
+                run.stop += size
+                return address_of(run) + size_of(Run) + address - run.start
+            room = max(min(4 * run.room, _LONGEST_RUN_BYTES), size)
+        elif not writes and run.start <= address and address + size <= run.stop:
+            return 0
+    room = room + 7 & -8 if writes else 0
+    if log.used + size_of(Run) + room > LOG_BYTES:
+        lock(log.visit.history, log.pid)
+        _enter_runs(core)
+        unlock(log.visit.history)
+    run = at(Run, address_of(log.runs) + log.used)
+    run.tag, run.start, run.stop, run.room = tag, address, address + size, room
+    log.open_runs[latest] = address_of(run)
+    log.used += size_of(Run) + room
+    return address_of(run) + size_of(Run)
+
+
+@native
+def _note_scalar_store(core: Core, tag: int, address: int, size: int) -> None:
+    log, line = core.log, address // CACHE_LINE
+    slot = (line ^ line // STORED_LINES) % STORED_LINES
+    stored = log.stored_lines[slot]
+    if stored.line != line:
+        if stored.line:
+            lock(log.visit.history, log.pid)
+            _turn_to(core, stored.tag)
+            enter_scalar_stores(log.visit, stored.line, stored.mask)
+            unlock(log.visit.history)
+        else:
+            log.used_lines[log.line_count] = slot
+            log.line_count += 1
+        stored.line, stored.mask, stored.tag = line, 0, tag
+    stored.mask |= (1 << size) - 1 << address % CACHE_LINE
+
+
+@native
+def enter_all(core: Core) -> None:
+    """Before the core's order changes. This and what follows need the lock."""
+    log = core.log
+    _enter_runs(core)
+    for index in range(log.line_count):
+        stored = log.stored_lines[log.used_lines[index]]
+        _turn_to(core, stored.tag)
+        enter_scalar_stores(log.visit, stored.line, stored.mask)
+        stored.line = 0
+    log.line_count = 0
+
+
+@native
+def _enter_runs(core: Core) -> None:
+    log, offset, tag = core.log, 0, -1
+    while offset < log.used:
+        run = at(Run, address_of(log.runs) + offset)
+        if run.tag != tag:
+            tag = run.tag
+            _turn_to(core, tag)
+        enter_range(log.visit, run.start, run.stop, address_of(run) + size_of(Run))
+        offset += size_of(Run) + run.room
+    if log.used:
+        log.used = 0
+        memset(address_of(log.open_runs), 0, 8 * OPEN_RUNS)
+
+
+@native
+def _turn_to(core: Core, tag: int) -> None:
+    log, visit = core.log, core.log.visit
+    history, watch, access = visit.history, visit.watch, visit.access
+    if not log.is_open:
+        earlier = log.event
+        log.event, log.is_open = new_event(history, earlier, 0), True
+        note_successor(history, earlier, log.event)
+        event = history.events[log.event & EVENTS - 1]
+        event.task, event.count = watch.start, core.barriers_passed
+        event.race = race_before(history, earlier, watch.host)
+        copy_record(history.parties[log.event & EVENTS - 1], watch.party)
+    access.event, access.kind, access.site = log.event, tag & TAG_KIND, tag >> TAG_SITE_AT
+    visit.barriers = core.barriers_passed
+    log.has_read |= access.kind == READ
+    aim_at(core, tag)
+
+
+@native
+def aim_at(core: Core, tag: int) -> None:
+    visit = core.log.visit
+    visit.access.slot = (tag >> TAG_SLOT_AT) % MAX_TENSORS
+    aim(visit, visit.board.buffers[tensors_of(core.submission)[visit.access.slot].buffer])

@@ -1,0 +1,153 @@
+"""The order that barriers, FIFOs, signals and atomics give a watched core (see `runtime.races`).
+
+A counter has a chain of *releases*, one for each time that it was raised. A wait follows only as
+many of them as it needed, so a producer that happens to be ahead hides no mistake.
+"""
+
+from aicore_sim.abi import CLUSTER_COUNTER_BYTES, TAG_ACQUIRES, TAG_SHIFT_AT
+from aicore_sim.core.access_log import aim_at, enter_all
+from aicore_sim.core.state import Core
+from runtime.board import CORES_PER_CLUSTER
+from runtime.history import EVENTS, History
+from runtime.native.functions import export, native
+from runtime.native.pointers import address_of, uint32s_at
+from runtime.native.submissions import is_covered
+from runtime.native.system import load_acquire_int32, load_bits
+from runtime.races.events import event_at, join, lock, new_event, race_before, unlock, widened
+from runtime.races.planes import release_slot
+from runtime.records import U32, Array
+
+
+@native
+def arrive_at_barrier(core: Core) -> None:
+    log, history, watch = core.log, core.log.visit.history, core.log.visit.watch
+    lock(history, log.pid)
+    enter_all(core)
+    parity = core.barriers_passed & 1
+    watch.arrivals[parity] = join(history, watch.arrivals[parity], log.event)
+    unlock(history)
+
+
+@native
+def leave_barrier(core: Core) -> None:
+    """No core can arrive at the barrier after next before this one has arrived at the next."""
+    log = core.log
+    log.event, log.is_open = log.visit.watch.arrivals[core.barriers_passed - 1 & 1], False
+
+
+@export
+def core_release(core: Core, tag: int, address: int, amount: int) -> None:
+    history = core.log.visit.history
+    lock(history, core.log.pid)
+    if amount > 0:
+        enter_all(core)
+        _release(core, _newest_release(core, tag, address), _key(core, tag, address), amount)
+
+
+@export
+def core_unlock(core: Core) -> None:
+    unlock(core.log.visit.history)
+
+
+@export
+def core_acquire(core: Core, tag: int, address: int, at_least: int) -> None:
+    history = core.log.visit.history
+    lock(history, core.log.pid)
+    number = _valid(history, _newest_release(core, tag, address)[0], _key(core, tag, address))
+    if number:
+        newest = history.events[number & EVENTS - 1]
+        needed = newest.count - max(load_acquire_int32(address) - at_least, 0)
+        if event_at(history, newest.last_awaited):
+            number = newest.last_awaited
+        release = history.events[number & EVENTS - 1]
+        while release.count < needed and release.next_release:
+            number = release.next_release
+            release = history.events[number & EVENTS - 1]
+        while event_at(history, release.first) and event_at(history, release.first).count >= needed:
+            number = release.first
+            release = history.events[number & EVENTS - 1]
+        newest.last_awaited = number
+        if needed > 0:
+            _acquire(core, number)
+    unlock(history)
+
+
+@export
+def core_before_atomics(core: Core, tag: int, base: int, offsets_at: int, mask: int) -> None:
+    log, shift, offsets = core.log, tag >> TAG_SHIFT_AT & 3, uint32s_at(offsets_at)
+    lock(log.visit.history, log.pid)
+    for lane in range(core.worker.board.warp_size):
+        if mask >> lane & 1:
+            log.old_bits[lane] = load_bits(base + (offsets[lane] << shift), shift)
+
+
+@export
+def core_after_atomics(core: Core, tag: int, base: int, offsets_at: int, mask: int) -> None:
+    log, shift, offsets = core.log, tag >> TAG_SHIFT_AT & 3, uint32s_at(offsets_at)
+    history, previous = log.visit.history, 0
+    for lane in range(core.worker.board.warp_size):
+        address = base + (offsets[lane] << shift)
+        if mask >> lane & 1 and address != previous:
+            previous = address
+            newest, key = _newest_release(core, tag, address), _key(core, tag, address)
+            if tag & TAG_ACQUIRES:
+                _acquire(core, _valid(history, newest[0], key))
+            # One that changes nothing, as a spin lock's does, cannot be noticed.
+            if load_bits(address, shift) != log.old_bits[lane]:
+                enter_all(core)
+                _release(core, newest, key, 1)
+    unlock(history)
+
+
+@native
+def _newest_release(core: Core, tag: int, address: int) -> Array[U32]:
+    """A tag of 0 stands for a FIFO's counter."""
+    context, visit = core.context, core.log.visit
+    if not tag:
+        first = core.index // CORES_PER_CLUSTER * CLUSTER_COUNTER_BYTES
+        return uint32s_at(address_of(core.worker.fifo_releases) + first + address - context.cluster)
+    aim_at(core, tag)
+    if not is_covered(visit.board, visit.buffer):
+        return core.log.uncovered_release
+    return release_slot(visit, address)
+
+
+@native
+def _key(core: Core, tag: int, address: int) -> int:
+    """Tells the counter from whatever had its place before. Call it after `_newest_release`."""
+    visit = core.log.visit
+    if not tag:
+        return -(visit.watch.start << 16 | visit.access.block)
+    return visit.access.serial << 31 ^ address - visit.base
+
+
+@native
+def _valid(history: History, low_bits: int, key: int) -> int:
+    number = widened(history, low_bits)
+    release = event_at(history, number)
+    return number if release and release.counter == key else 0
+
+
+@native
+def _release(core: Core, newest: Array[U32], key: int, amount: int) -> None:
+    log, history = core.log, core.log.visit.history
+    before = _valid(history, newest[0], key)
+    number = new_event(history, before, log.event)
+    release, previous = history.events[number & EVENTS - 1], event_at(history, before)
+    release.counter, release.count = key, amount
+    if previous:
+        previous.next_release, release.last_awaited = number, previous.last_awaited
+        release.count += previous.count
+    newest[0], log.is_open = number, False
+
+
+@native
+def _acquire(core: Core, release: int) -> None:
+    log, history = core.log, core.log.visit.history
+    if release and release != log.last_acquired:
+        enter_all(core)
+        host = log.visit.watch.host
+        race = max(race_before(history, log.event, host), race_before(history, release, host))
+        log.event, log.is_open = new_event(history, log.event, release), False
+        history.events[log.event & EVENTS - 1].race = race
+        log.last_acquired = release

@@ -1,0 +1,163 @@
+"""The records of the checks between cores; `runtime.races` says how they are used.
+
+The history follows the arena's shadow in GM, and the planes follow the history. A group shares
+rank 0's. Each kind of record has a ring and is known by a number that only grows, so memory is
+bounded, and a number that the ring has overtaken can be told.
+"""
+
+from typing import Annotated
+
+from runtime.board import TensorArgument
+from runtime.limits import MAX_RANKS
+from runtime.records import I32, I64, OWN_LINE, U8, U16, U32, Array, Inline, Record, Shared, record
+
+EVENTS = 1 << 19
+ACCESSES = 1 << 20
+VIEWS = 1 << 18
+RACES = 1 << 16
+WATCHES = 1 << 18  # more than the workers' rings can hold tokens for
+MAX_WATCHED_BYTES = 32 << 30
+
+# `Access.kind`
+READ, WRITE, ATOMIC = range(3)
+# `Event.task`, of what the host has waited for
+HOST = -1
+# `Access.domain`. A lone task's is its start event, and a manual scope's is below WINDOWS.
+WINDOWS = -1
+
+# Where each plane starts, in sixteenths of `Board.watched_bytes`.
+VALUES_PLANE = 0  # for each element: what was last written
+ELEMENTS_PLANE = 16  # for each element of a split line: its state; for a counter: its last release
+STORED_BYTES_PLANE = 80  # for each line: the bytes that the last scalar stores changed
+LINES_PLANE = 82  # for each line: the state of all its elements, or that it is split
+STORERS_PLANE = 83  # for each line: the state of its scalar stores
+PLANES = (VALUES_PLANE, ELEMENTS_PLANE, STORED_BYTES_PLANE, LINES_PLANE, STORERS_PLANE)
+PLANES_END = 84
+
+# Bits of `Callable.order`
+SYNCHRONISES = 1  # its cores order each other while it runs
+USES_SIGNALS = 2  # and other tasks too
+
+
+@record
+class Event(Record):
+    """A point in the happens-before graph. Whatever precedes it has a lower number."""
+
+    first: I64  # the events just before it, or 0
+    second: I64
+    successor: I64  # some event after it: a short cut for searches
+    search: I64  # the last that reached it
+    race: I64  # that it is part of or follows, or 0
+    task: I64  # the start event of the task whose accesses it stands for; else 0 or HOST
+    count: I64  # the barriers before those accesses; of a release, the sum of all so far
+    # Of a release. `first` is the counter's release before it.
+    counter: I64
+    next_release: I64
+    last_awaited: I64  # the release that ended the latest wait, where the next one starts looking
+
+
+@record
+class Party(Record):
+    """A task, as a report names it."""
+
+    task: I64
+    step: I64  # its place in a replay
+    site_code: I64
+    first_view: I64
+    site_instruction: I32
+    callable: I32
+    blocks: I32
+    rank: I32
+
+
+@record
+class Access(Record):
+    """The head of a list of an element's accesses, newest first. It never changes.
+
+    An element's *state* is the low 31 bits of its newest access's number, or 0.
+    """
+
+    event: I64
+    domain: I64  # only accesses of one domain can race: dependencies order the rest
+    witness: I64  # an event after all the older accesses that conflict with this kind, or 0
+    older: U32
+    skip: U32  # the next older state that a like access has to look at
+    serial: U32  # of the buffer
+    site: I32
+    block: U16
+    core: U8
+    slot: U8
+    kind: U8
+    changed: U8  # a write, of other bits than the write before it
+    covers: U8  # a write that every older access precedes
+    mixed: U8  # an older access is of another domain
+
+
+@record
+class Side(Record):
+    """One of the two accesses of a race."""
+
+    party: Annotated[Party, Inline()]
+    access: Annotated[Access, Inline()]
+    tensor: Annotated[TensorArgument, Inline()]  # of rank 0 if it has been forgotten
+    element: I64  # of the buffer, or of the part of the window
+    bits: I64
+    has_bits: I64
+
+
+@record
+class Race(Record):
+    found_at: I64  # the newest event then
+    false_sharing: I64
+    barriers: I64
+    owner: I64  # the rank whose part of a window it is in, or -1
+    dtype: I64
+    published: I64  # until then, one that comes first in the program may take its place
+    sides: Annotated[Array[Side], Inline(2)]  # in the order of rank, task and block
+    marks: Annotated[Array[U8], Inline(MAX_RANKS)]  # its failure mark on each rank, or 0
+
+
+@record
+class Watch(Record):
+    """A task whose accesses are being checked."""
+
+    start: Annotated[I64, OWN_LINE]
+    host: I64  # the event for what the host had waited for when it submitted the task
+    slots: I64  # a bit for each tensor that has to be logged
+    domain: I64
+    floor: I64  # its domain has no access below this number
+    # Other scopes' accesses are of no more use if their task is below this, unless they are of
+    # that domain.
+    retired: I64
+    oldest_domain: I64
+    synchronises: I64  # if not, `start` stands for all its accesses, and for its end
+    party: Annotated[Party, Inline()]
+    next_free: I64
+    # Written by its cores.
+    race: I64
+    end: I64
+    arrivals: Annotated[Array[I64], Inline(2)]  # at the even barriers, and at the odd
+    runs_on: Shared  # a block failed after reading, perhaps what a later block has yet to write
+
+
+@record
+class History(Record):
+    lock: Annotated[Shared, OWN_LINE]  # the pid of its holder
+    event_count: I64
+    access_count: I64
+    view_count: I64
+    race_count: I64
+    search_count: I64
+    search_start: I64
+    frontier_size: I64
+    host: Annotated[I64, OWN_LINE]  # the newest HOST event
+    window_floor: I64  # the host has waited for every access to a window below this number
+    spreads: Shared  # counts the times that events were found to follow a race
+    forgotten: Shared  # counts the times that a check needed what is no longer kept
+    events: Annotated[Array[Event], Inline(EVENTS), OWN_LINE]
+    parties: Annotated[Array[Party], Inline(EVENTS)]  # of the events that have a task
+    frontier: Annotated[Array[I64], Inline(EVENTS)]  # the search's heap
+    accesses: Annotated[Array[Access], Inline(ACCESSES)]
+    views: Annotated[Array[TensorArgument], Inline(VIEWS)]
+    races: Annotated[Array[Race], Inline(RACES)]
+    watches: Annotated[Array[Watch], Inline(WATCHES), OWN_LINE]  # each rank uses its own
