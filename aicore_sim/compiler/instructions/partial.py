@@ -27,12 +27,18 @@ def _is_valid(lowering: Lowering, tile: ir.Tile, row: Reg, column: Reg, lanes: i
 
 
 def _lower_fill_pad(lowering: Lowering, op: ir.Op) -> None:
-    (source, padding), target = op.operands, op.result
+    """Reads no vector that is all padding: a masked load from an untouched page is very slow."""
+    code, (source, padding), target = lowering.code, op.operands, op.result
     lanes = lanes_for([source, target], target.shape[1])
-    with lowering.over(target.shape, lanes) as (row, column):
-        choices = (lowering.read(x, row, column, lanes) for x in (source, padding))
-        kept = _is_valid(lowering, source, row, column, lanes)
-        lowering.write(target, row, column, kept.select(*choices))
+    (rows, columns), filler = map(lowering.reg, source.valid), lowering.reg(padding).spread(lanes)
+    with code.loop(target.shape[0]) as row:
+        width = (row < rows).select(columns, 0)
+        with code.loop(width, lanes) as column:
+            kept = lowering.valid_lanes(source, column, lanes)
+            values = kept.select(lowering.read(source, row, column, lanes), filler)
+            lowering.write(target, row, column, values)
+        with code.loop(target.shape[1], lanes, width + (lanes - 1) & -lanes) as column:
+            lowering.write(target, row, column, filler)
 
 
 def _lower_expand(lowering: Lowering, op: ir.Op) -> None:
