@@ -56,6 +56,7 @@ from runtime.races.events import watch_at
 from runtime.records import I64, Array
 
 _TIMED_EVERY = 16  # of cheap blocks; reading the clock costs as much as running one
+_ANNOUNCE_NS = QUEUE_NS // 4
 _LONGEST_SAMPLE_NS = 1_000_000_000
 
 
@@ -88,20 +89,20 @@ def _take_tokens(worker: Worker) -> bool:
     issued = link.issued
     if worker.taken == issued:
         return False
-    unannounced, halfway, previous = False, (worker.taken + issued) // 2, NULL
+    unannounced_ns = -1  # the estimated work since the first report that has not been rung for
     while worker.taken != issued:
         token = link.tokens[worker.taken % TOKEN_SLOTS]
         if token.epoch == worker.epoch or token.epoch == RESERVED:
-            # Ringing costs a fence, so a run of cheap blocks rings once, at its end.
-            # Within a task, the AICPU need only wake in time to queue more of its blocks.
-            is_news = token.submission != previous or worker.taken == halfway
-            if unannounced and ((token.charge_ns and is_news) or token.epoch == RESERVED):
-                ring(worker.board.aicpu_bell)
-            previous = token.submission
+            # Ringing costs a fence, and often a wake-up, so a run of short blocks rings once.
+            if unannounced_ns >= 0:
+                unannounced_ns += QUEUE_NS if token.epoch == RESERVED else token.charge_ns
+                if unannounced_ns > _ANNOUNCE_NS:
+                    ring(worker.board.aicpu_bell)
             _start_block(worker, token)
         else:
             _acknowledge(worker)
-        unannounced = True
+        if not 0 <= unannounced_ns <= _ANNOUNCE_NS:
+            unannounced_ns = 0
     ring(worker.board.aicpu_bell)
     return True
 
