@@ -8,6 +8,7 @@ padding, or after their end.
 
 from typing import Annotated
 
+from aicore_sim import hazard_abi
 from runtime.limits import FAULT_VALUES, MAX_RANK, MAX_TENSORS
 from runtime.records import (
     CACHE_LINE,
@@ -84,6 +85,7 @@ SERVICES = (
     RUN_WARPS,
     SYNC_THREADS,
     POLL_WARP,
+    *hazard_abi.SERVICES,
 )
 
 # The functions of the C library that SIMT code may call, each for one float32 at a time.
@@ -191,6 +193,7 @@ class CoreContext(Record):
     # first CLUSTER_COUNTER_BYTES are zero when a block of a MIX task starts.
     cluster: I64
     cache: DataCache
+    hazards: hazard_abi.Hazards
     attention: Shared  # loop back-edges and recursive calls test this, and call POLL if set
     fault_values: Annotated[Array[I64], Inline(FAULT_VALUES)]
     watched: I64  # WATCHED if the task is, and a bit for each tensor whose accesses are logged

@@ -48,6 +48,27 @@ class Capture(NamedTuple):
     value: Any
 
 
+class BufferLayout(NamedTuple):
+    """Turns an address into an index of a `pl.buffer`."""
+
+    shape: tuple[int, ...]
+    start: int
+    slot_step: int
+    row_step: int
+    column_step: int
+
+
+class Access(NamedTuple):
+    """What a site does, for the reports that name two sites (`hazard_reports`)."""
+
+    pipe: str
+    writes: bool
+    name: str | None  # of the tensor, buffer or tile; of a flag's other pipe
+    rank: int | None  # of a tensor
+    layout: BufferLayout | None
+    spare_flags: tuple[tuple[tuple[str, str], int], ...]  # for two pipes, an id to suggest
+
+
 class Site(NamedTuple):
     """A place where a kernel may stop: a check, a loop back-edge or a wait."""
 
@@ -55,6 +76,7 @@ class Site(NamedTuple):
     source: SourceLine
     template: str  # for `str.format`, with the core's fault values: what happened and the remedy
     calls: tuple[SourceLine, ...] = ()  # the helper calls that lead here, innermost first
+    access: Access | None = None  # in place of the kind and the template
 
 
 @dataclass(frozen=True, kw_only=True)

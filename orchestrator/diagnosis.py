@@ -6,6 +6,7 @@ import textwrap
 import weakref
 
 from aicore_sim.compiled import Site
+from aicore_sim.hazard_reports import explain_hazard
 from orchestrator.call_site import CallSite, source_of
 from orchestrator.connection import Connection
 from orchestrator.deadlock import DeadlockWatch, Verdict
@@ -150,6 +151,9 @@ class Diagnosis:
         cause, values = failure.fault.cause, failure.fault.values
         if cause == CHECK_FAILED:
             assert site
+            if site.access:
+                sites = self.launcher.variants.loaded[failure.callable].sites
+                return explain_hazard(site, sites, [values[n] for n in range(FAULT_VALUES)])
             return site.kind, _filled_in(site, failure.fault)
         if cause == DEADLOCKED:
             return "deadlock", str(self._verdict_on(failure))

@@ -31,6 +31,7 @@ _SOURCES = (
     "runtime/aicpu/*.py",
     "runtime/races/*.py",
     "aicore_sim/abi.py",
+    "aicore_sim/hazard_abi.py",
     "aicore_sim/core/*.py",
     "orchestrator/launch/enqueue.py",
     "orchestrator/launch/cpython.py",

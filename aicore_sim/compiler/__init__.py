@@ -6,6 +6,7 @@ cluster                   the FIFOs between the kernels of a MIX task
 broadcasting              what the elementwise instructions share
 memory_plan               an on-chip address for every tile
 resources                 the UB budget, format strings and launch metadata
+hazards/                  the checks of pipes, the data cache and buffers
 forwarding                the copies to and from GM that the host can skip
 lowering                  the IR to LLVM's text, through `llvm_text` and `numerics`
 simt/                     what `@pl.simt` kernels do differently at each step

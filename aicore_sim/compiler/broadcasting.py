@@ -63,13 +63,17 @@ def lower_elementwise(lowering: Lowering, op: ir.Op) -> Reg | None:
     lanes = lanes_for([result, *wide], result.shape[1], _UNROLLED_LANES if unrolls else None)
     with lowering.over(result.valid, lanes) as (row, column):
         operands = [lowering.read(x, row, column, lanes) for x in op.operands]
-        if result.dtype.is_integer and formula in _DIVISIONS:
+        if divides_integers(op):
             zeros = operands[1].equals(0) & lowering.valid_lanes(result, column, lanes)
             with lowering.code.when(zeros.any(), rarely=True):
                 template = f"in row {{0}} of the tile, {ZERO_DIVISOR}"
                 lowering.fail(op.place, "divide-by-zero", template, [row])
         lowering.write(result, row, column, compute(*operands))
     return None
+
+
+def divides_integers(op: ir.Op) -> bool:
+    return bool(op.result.dtype.is_integer) and _formula_of(op.instruction) in _DIVISIONS
 
 
 def entry(

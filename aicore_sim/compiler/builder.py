@@ -202,6 +202,11 @@ class Builder:
             operands = [self.convert(condition, BOOL), *(self.convert(x, I64) for x in values)]
             self.emit(INSTRUCTIONS["check"], operands, kind=kind, template=template)
 
+    def check_valid(self, condition: Any, template: str, *values: Any) -> None:
+        """`check` that an access, known to be within a tile's shape, is in its valid region."""
+        if self.settings.checks == "all" and not self.place.allows("uninitialized"):
+            self.check(condition, "uninitialized", template, *values)
+
     def truth(self, x: Any) -> Any:
         """A Python bool, or a run-time one."""
         if isinstance(x, ir.Tile | ir.View):

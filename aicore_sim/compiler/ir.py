@@ -8,7 +8,7 @@ producer, except where paths meet: there it is a *variable*, and each path assig
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from aicore_sim.compiled import ParameterKind, TensorSpec
@@ -18,6 +18,7 @@ from runtime.errors import SourceLine
 from runtime.records import round_up
 
 if TYPE_CHECKING:
+    from aicore_sim.compiler.lowering import Lowering
     from aicore_sim.compiler.table import Instruction
 
 Memory = Literal["UB", "L1", "L0A", "L0B", "L0C", "SCRATCH"]  # the last is not the chip's
@@ -227,10 +228,24 @@ class Seat(NamedTuple):
     ragged: frozenset[Fifo]  # those whose tiles may be valid only in part
 
 
+class Check:
+    """Adds code at a kernel's start, before its operations and at its end. See `hazards`."""
+
+    def start(self, lowering: Lowering) -> None:
+        pass
+
+    def before(self, lowering: Lowering, op: Op) -> None:
+        pass
+
+    def finish(self, lowering: Lowering) -> None:
+        pass
+
+
 class Program(NamedTuple):
     kernel: Kernel
     tensors: list[Tensor]
     body: Block
+    checks: Sequence[Check] = ()
 
 
 def blocks(block: Block) -> Iterator[Block]:

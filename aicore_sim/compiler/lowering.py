@@ -73,13 +73,23 @@ class Lowering:
         return self.code.module.text()
 
     def body(self) -> None:
+        for check in self.program.checks:
+            check.start(self)
         self.block(self.program.body)
+        for check in self.program.checks:
+            check.finish(self)
         if any(self.cached_tensors.values()):
             self.service(abi.CACHE_WRITE_BACK)
 
     def block(self, block: ir.Block) -> None:
         for node in block:
+            if self.program.checks and isinstance(node, ir.Op):
+                self.check_before(node)
             getattr(self, f"_{type(node).__name__}")(node)
+
+    def check_before(self, op: ir.Op) -> None:
+        for check in self.program.checks:
+            check.before(self, op)
 
     def _Op(self, op: ir.Op) -> None:
         if isinstance(op.writes, ir.Window) and not _stays_in_window(op, op.writes):

@@ -14,6 +14,7 @@ from aicore_sim.compiled import TENSOR_KINDS, Capture, CompiledKernel, TensorUse
 from aicore_sim.compiler import cluster, ir, watching
 from aicore_sim.compiler.builder import Builder
 from aicore_sim.compiler.element_types import BY_NAME
+from aicore_sim.compiler.hazards import with_checks
 from aicore_sim.compiler.instructions import buffers, launch
 from aicore_sim.compiler.lowering import Lowering
 from aicore_sim.compiler.resources import plan_cluster_resources, plan_resources
@@ -39,12 +40,13 @@ def compile_kernel(kernel: Kernel, arguments: Sequence[Any], settings: Settings)
             parts, captures = read_parts(kernel, arguments, settings)
             programs = list(parts.values())
             resources = plan_cluster_resources(programs, settings)
+            parts = {place: with_checks(part, settings) for place, part in parts.items()}
             lowering = cluster.ClusterLowering(parts, settings, _host_features())
         else:
             program, captures = read_kernel(kernel, arguments, settings)
             programs, resources = [program], plan_resources(program, settings)
             lowering = (SimtLowering if kernel.is_simt else Lowering)(
-                program, settings, _host_features()
+                with_checks(program, settings), settings, _host_features()
             )
         text = lowering.text()
     except RecursionError:

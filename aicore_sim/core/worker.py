@@ -9,13 +9,14 @@ from aicore_sim.abi import (
     STACK_BYTES,
     DataCache,
 )
-from aicore_sim.core import printing, proxy, runner, simt_launch, warps  # noqa: F401  (for their exports)
+from aicore_sim.core import cached_lines, printing, proxy, runner, simt_launch, unwritten, warps  # noqa: F401  (for their exports)
 from aicore_sim.core.access_log import begin_log, end_log
 from aicore_sim.core.arguments import count_new_writes, gather_arguments
 from aicore_sim.core.data_cache import core_cache_invalidate
 from aicore_sim.core.fibers import fiber_start, fiber_switch, new_stack
 from aicore_sim.core.state import Core, Worker
 from aicore_sim.core.waits import can_resume, note_if_stuck
+from aicore_sim.hazard_abi import Hazards
 from runtime.board import (
     ABANDONED,
     CHEAP_NS,
@@ -238,6 +239,7 @@ def _power_on(worker: Worker, core: Core, index: int) -> None:
     core.local.task_token = -1
     context.scratch = reserve_pages(SCRATCH_BYTES)
     context.cache = at(DataCache, reserve_pages(size_of(DataCache)))
+    context.hazards = at(Hazards, reserve_pages(size_of(Hazards)))
     cluster = index // CORES_PER_CLUSTER
     if not worker.cluster_memories[cluster]:
         worker.cluster_memories[cluster] = reserve_pages(CLUSTER_BYTES)

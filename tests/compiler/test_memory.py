@@ -85,7 +85,7 @@ def test_five_dimensions_and_empty_tensors(run):
         ("pl.load(x[i : i + 4 : 2])", 17, [18, -2, 2**63 - 2], "`x`"),
         ("pl.load(x[:4], valid=(i, 24))", 4, [5, -1], r"`valid` is \({i}, 24\)"),
         ("pl.store(x[3], pl.load(x[:1], valid=i), at=1)", 23, [24], "1x24 tile"),
-        ("x[0, 0] = pl.load(x, valid=(3, 3))[i, 0]", 2, [3, -1], "valid region"),
+        ("x[0, 0] = pl.load(x, valid=(3, 3))[i, 0]", 2, [20, -1], "valid region"),
         ("pl.load(x)[i : i + 4]", 16, [17, -1], "outside the tile"),
         ("x[0, 0] = np.int8(x[0, 0]) + i", 127, [128], "128 does not fit int8"),
     ],

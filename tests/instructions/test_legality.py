@@ -59,7 +59,7 @@ def test_a2a3_takes_no_float8_tensor(a2a3, module_from):
         ("pl.insert(a, a[:2, :2], (7, 0))", "out-of-bounds", "reach outside"),
         ("pl.extract(a, (n, 0), (7, 8))", "out-of-bounds", "rows 2:9"),
         ("pl.with_valid(partly, (3, 1))", "out-of-bounds", "not within"),
-        ("pl.reshape(partly, (64, 8))", "out-of-bounds", "2x2 is valid"),
+        ("pl.reshape(partly, (64, 8))", "uninitialized", "2x2 is valid"),
         ("pl.reshape(a, (8, 8))", "compile", "does not have 8x8"),
         ("pl.reinterpret(a[:, :3], np.int64)", "compile", "whole number"),
         ("pl.concat(a, i)", "compile", "one type"),

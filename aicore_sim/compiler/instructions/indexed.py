@@ -113,7 +113,9 @@ class _Table:
                 lowering.assign(variable, start)
         axes = (NEW_AXIS, view.axes[1]._replace(extent=self._data.valid[1])) if self._by_row else ()
         part = ir.View(view.tensor, tuple(first), axes)
-        return Elements(lowering, ir.Op(op.instruction, (part,), None, op.pipe, op.place, {}))
+        access = ir.Op(op.instruction, (part,), None, op.pipe, op.place, {})
+        lowering.check_before(access)
+        return Elements(lowering, access)
 
 
 def _lower_gather(lowering: Lowering, op: ir.Op) -> None:

@@ -172,7 +172,7 @@ TIMG2COL = Instruction(
 def _require_valid(b: Builder, tile: ir.Tile, needed: tuple[ir.Index, ir.Index], what: str) -> None:
     covers = (b.apply(operator.le, *pair) for pair in zip(needed, tile.valid, strict=True))
     template = f"{what} must be valid in {{}}x{{}}, and is valid in {{}}x{{}}."
-    b.check(b.all_of(*covers), "out-of-bounds", template, *needed, *tile.valid)
+    b.check_valid(b.all_of(*covers), template, *needed, *tile.valid)
 
 
 def _shaped(b: Builder, x: Any, what: str, dtype: DType, shape: tuple[int, int]) -> ir.Tile:
@@ -208,9 +208,8 @@ def _factors(b: Builder, x: Any, y: Any, instruction: Instruction) -> tuple[list
         )
     if max(*left.shape, *right.shape) > _MAX_EXTENT:
         raise b.error(f"the operands of `pl.matmul` have at most {_MAX_EXTENT} rows and columns.")
-    b.check(
+    b.check_valid(
         b.apply(operator.le, left.valid[1], right.valid[0]),
-        "out-of-bounds",
         "the left operand has {} valid columns, but the right has only {} valid rows. "
         "Load both with the same `valid`, or with `pad=0`.",
         left.valid[1],

@@ -169,9 +169,10 @@ def index_tile(b: Builder, tile: ir.Tile, key: Any) -> Any:
     if not any(isinstance(item, slice) for item in items):
         at = [wrapped_index(b, *pair) for pair in zip(items, tile.shape, strict=True)]
         template = "element [{}, {}] is outside the tile's valid region, which is {}x{}."
-        b.check(
-            b.all_of(*map(b.below, at, tile.valid)), "out-of-bounds", template, *at, *tile.valid
-        )
+        facts = *at, *tile.valid
+        b.check(b.all_of(*map(b.below, at, tile.shape)), "out-of-bounds", template, *facts)
+        if tile.valid != tile.shape:
+            b.check_valid(b.all_of(*map(b.below, at, tile.valid)), template, *facts)
         return b.emit(TILE_ELEMENT, [tile, *at], ir.Value(tile.dtype))
     (top, down, rows, valid_rows), (left, across, columns, valid_columns) = (
         _window(b, tile, axis, item) for axis, item in enumerate(items)

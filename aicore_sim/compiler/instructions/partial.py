@@ -137,7 +137,7 @@ def _partial_with_indices(spelling: Callable[..., Any], values: Instruction, bet
         for tile, index in ((x, i), (y, j)):
             covers = (b.apply(operator.le, *n) for n in zip(tile.valid, index.valid, strict=True))
             template = "the values are valid in {}x{}, but their indices only in {}x{}."
-            b.check(b.all_of(*covers), "out-of-bounds", template, *tile.valid, *index.valid)
+            b.check_valid(b.all_of(*covers), template, *tile.valid, *index.valid)
         indices = _emit_partial(b, instruction, [x, i, y, j])
         return _emit_partial(b, values, [x, y]), indices
 

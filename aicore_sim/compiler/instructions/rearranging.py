@@ -181,7 +181,7 @@ def tiles_for(b: Builder, instruction: Instruction, *operands: Any) -> list[ir.T
 def require_all_valid(b: Builder, tile: ir.Tile, user: str) -> None:
     same = (b.apply(operator.eq, *pair) for pair in zip(tile.valid, tile.shape, strict=True))
     template = f"`{user}` needs all of {describe(tile)}, and {{}}x{{}} is valid. Pad it first."
-    b.check(b.all_of(*same), "out-of-bounds", template, *tile.valid)
+    b.check_valid(b.all_of(*same), template, *tile.valid)
 
 
 @spelled(pl.broadcast)

@@ -1,0 +1,32 @@
+"""The checks within one tile kernel. Each adds code around the operations that concern it.
+
+flags          flags that are awaited and never set, set twice or left set; the pipes' clocks
+on_chip        two pipes' accesses to a tile or a buffer
+through_cache  accesses to GM, by pipes and through the data cache
+unwritten      parts of buffers that nothing wrote, and what is computed from them
+"""
+
+from aicore_sim.compiler import ir
+from aicore_sim.compiler.hazards.flags import Flags
+from aicore_sim.compiler.hazards.on_chip import OnChipOrder
+from aicore_sim.compiler.hazards.sites import Sites
+from aicore_sim.compiler.hazards.through_cache import GmOrder
+from aicore_sim.compiler.hazards.unwritten import Unwritten
+from runtime.settings import Settings
+
+
+def with_checks(program: ir.Program, settings: Settings) -> ir.Program:
+    """Once its tiles have addresses. A kernel with automatic sync and no buffer gets none."""
+    ops, is_manual = list(ir.operations(program.body)), program.kernel.sync == "manual"
+    has_buffers = any(isinstance(x, ir.Window) for op in ops for x in (*op.reads, op.writes))
+    if not (is_manual or has_buffers):
+        return program
+    sites, hazards = Sites(ops), settings.checks == "all"
+    checks: list[ir.Check] = []
+    if is_manual and hazards:
+        checks += OnChipOrder(program, ops, sites), GmOrder(ops, sites)
+    if is_manual:
+        checks.append(Flags(ops, sites, hazards))
+    if has_buffers and hazards:
+        checks.append(Unwritten(ops, sites))
+    return program._replace(checks=checks)
