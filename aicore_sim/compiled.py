@@ -79,6 +79,21 @@ class Site(NamedTuple):
     access: Access | None = None  # in place of the kind and the template
 
 
+class Occupant(NamedTuple):
+    address: int
+    size: int
+    label: str
+
+
+class MemoryMap(NamedTuple):
+    """One on-chip memory of one kernel. Tiles share bytes, by their lifetimes."""
+
+    kernel: str
+    memory: str
+    capacity: int
+    occupants: tuple[Occupant, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class CompiledKernel:
     """One specialisation of a kernel."""
@@ -93,4 +108,5 @@ class CompiledKernel:
     # called on each of those cores of a cluster.
     cluster_parts: tuple[str | None, ...] = ()
     watching: Watching
+    memories: tuple[MemoryMap, ...] = ()
     captures: tuple[Capture, ...]  # if one of them changes, the code is out of date

@@ -34,6 +34,7 @@ from runtime.settings import Settings
 
 if TYPE_CHECKING:
     from orchestrator.printing import Printer
+    from orchestrator.tracing.journal import Journal
 
 # A wait wakes this often, to notice a late signal, a dead supervisor or a deadlock.
 NAP_SECONDS = 0.05
@@ -64,6 +65,8 @@ class Connection:
         self.lock = threading.RLock()  # for everything but `enqueue`, which the GIL makes atomic
         self.failures: list[Failure] = []  # in the order that the AICPU numbered them
         self.printer: Printer | None = None  # once a kernel that prints is loaded
+        self.journal: Journal | None = None  # for a trace, or for the summary of `run`
+        self.snapshot_lock = threading.RLock()
         self._closed_because = "the device is closed"
         # Twice the capacity, so that gaps between buffers do not make a device look full.
         arena_bytes = round_up(2 * settings.gm_bytes, HUGE_PAGE) + _CODE_BYTES
@@ -167,7 +170,7 @@ class Connection:
             raise self.lost_error()
 
     def retired(self) -> int:
-        return self._board_field("retired")
+        return self.board_field("retired")
 
     def wait_until(self, retired: int, timeout: float | None = None, access: int = NEVER) -> bool:
         """Wait for every task below `retired`, or for the host access `access` to be granted."""
@@ -208,7 +211,7 @@ class Connection:
         while True:
             self.check_open()
             retired = self.retired()
-            retired_bytes = self._board_field("retired_bytes")
+            retired_bytes = self.board_field("retired_bytes")
             self.collect_failures()
             self.show_prints()
             state.task_limit = retired + board.task_window
@@ -224,11 +227,11 @@ class Connection:
         board = self.board
         if board.failure_count != len(self.failures):
             with self.lock:
-                for number in range(len(self.failures), self._board_field("failure_count")):
+                for number in range(len(self.failures), self.board_field("failure_count")):
                     failure = board.failures[number % board.failure_slots]
                     self.failures.append(Failure.from_buffer_copy(failure))
 
-    def _board_field(self, field: str) -> int:
+    def board_field(self, field: str) -> int:
         return self.acquire(self.memory.address + fields(Board)[field].offset)
 
     def lost_error(self) -> DeviceLostError:

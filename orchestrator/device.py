@@ -3,12 +3,14 @@
 import numbers
 import os
 import time
+import weakref
 from collections import deque
 from dataclasses import dataclass, replace
 from sys import _getframe
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+from orchestrator.activity import describe_activity, note_activity
 from orchestrator.call_site import caller
 from orchestrator.connection import NAP_SECONDS, Connection
 from orchestrator.deadlock import DeadlockWatch
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 
     from aicore_sim.lang import Kernel
     from orchestrator.recording import Recorder
+    from orchestrator.tracing.tracer import Tracer
 
     Shape = int | Sequence[int]
 
@@ -65,6 +68,11 @@ class Device:
 
     def _open(self, settings: Settings, leader: "Device | None" = None, rank: int = 0) -> None:
         require_held(settings.id)
+        self._tracer: Tracer | None = leader._tracer if leader else None
+        if settings.trace and not leader:
+            from orchestrator.tracing import tracer
+
+            self._tracer = tracer.Tracer(settings.trace)
         self.settings: Settings = settings
         self.chip: Chip = settings.chip
         self._connection: Connection = Connection(
@@ -81,7 +89,21 @@ class Device:
         races = leader._diagnosis.races if leader else RaceWatch()
         self._diagnosis: Diagnosis = Diagnosis(connection, self._launcher, watch, races)
         self._transfers = Transfers(connection, self._storage, self._launcher, self._diagnosis)
+        if self._tracer or (leader and leader._connection.journal):
+            self._keep_journal()
+        if self._tracer:
+            self._tracer.watch(self._diagnosis)
+            # For a device that is never closed. At exit, the newest finaliser runs first.
+            weakref.finalize(leader or self, self._tracer.finish)
         self._report_to_job()
+
+    def _keep_journal(self) -> None:
+        """Call it before anything is allocated or submitted."""
+        from orchestrator.tracing.journal import Journal
+
+        connection, settings = self._connection, self.settings
+        if not connection.journal:
+            connection.journal = Journal(connection.state, settings.trace_tasks, bool(self._tracer))
 
     def _report_to_job(self) -> None:
         if job_id := os.environ.get("TASKQUEUE_TASK_ID"):
@@ -179,7 +201,15 @@ class Device:
     def _drain(self) -> None:
         connection = self._connection
         connection.check_open()
-        connection.wait_until(connection.state.submitted)
+        submitted = connection.state.submitted
+        started = time.monotonic_ns() if connection.journal else 0
+        try:
+            connection.wait_until(submitted)
+        except KeyboardInterrupt as interrupt:
+            self._note_ending(interrupt)
+            raise
+        if connection.journal:
+            connection.journal.note_wait(submitted, started)
         self._diagnosis.races.after_draining(self._diagnosis)
 
     async def wait_async(self) -> None:
@@ -198,6 +228,8 @@ class Device:
             if now - looked >= NAP_SECONDS:
                 looked = now
                 connection.stalled(host_is_busy=len(asyncio.all_tasks()) > 1)
+        if connection.journal:
+            connection.journal.note_wait(submitted, int(started * 1e9))
         self._diagnosis.races.after_draining(self._diagnosis)
         self._after_draining()
 
@@ -209,6 +241,17 @@ class Device:
     def running(self) -> list[str]:
         """A line for each busy core: its kernel, the line it has reached, and the submit's."""
         return self._diagnosis.running() if self._connection.state.open else []
+
+    def activity(self) -> list[str]:
+        """`running`, and then the tasks that wait, with what each awaits."""
+        return describe_activity(self._diagnosis)
+
+    def _note_ending(self, error: BaseException) -> None:
+        """Before the device is closed because of this error."""
+        if isinstance(error, KeyboardInterrupt):
+            note_activity(error, [rank for _, rank in sorted(self._diagnosis.watch.ranks.items())])
+        if self._tracer:
+            self._tracer.note_error(error)
 
     def statistics(self) -> Statistics:
         connection, board = self._connection, self._connection.board
@@ -232,12 +275,16 @@ class Device:
 
     def close(self) -> None:
         """End the device's processes now, and free its memory. Unfinished tasks are dropped."""
+        if self._tracer and not self.closed:
+            self._tracer.observe(self._connection.rank)
         for peer in self._peers:
             peer.close()
         try:
             self._connection.show_prints(unfinished_too=True)
         finally:
             self._connection.close()
+            if self._tracer and not self._connection.leader:
+                self._tracer.finish()
 
     def _wait_with_peers(self) -> None:
         Group(
@@ -253,6 +300,11 @@ class Device:
         try:
             if error is None:
                 self._wait_with_peers()
+            else:
+                self._note_ending(error)
+        except BaseException as failure:
+            self._note_ending(failure)
+            raise
         finally:
             self.close()
 

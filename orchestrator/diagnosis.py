@@ -7,6 +7,7 @@ import weakref
 
 from aicore_sim.compiled import Site
 from aicore_sim.hazard_reports import explain_hazard
+from orchestrator.activity import describe_snapshot
 from orchestrator.call_site import CallSite, source_of
 from orchestrator.connection import Connection
 from orchestrator.deadlock import DeadlockWatch, Verdict
@@ -39,6 +40,7 @@ class Diagnosis:
         self.verdicts: dict[tuple[int, int], Verdict] = {}  # by core and wait number
         watch.ranks[connection.rank] = self
         connection.on_stall = weakref.WeakMethod(watch.look)
+        self._activity: dict[int, list[str]] = {}  # by the task that timed out
         self._queued = 0
         self._unraised: list[tuple[int, int]] = []  # a heap of (task, failure number)
         self._raised: set[int] = set()
@@ -82,6 +84,9 @@ class Diagnosis:
         fault = Fault.from_buffer_copy(status.fault)
         if status.submission != offset:  # the copy may be of a later record
             return None
+        return self.describe_run(core, task, fault, waiting)
+
+    def describe_run(self, core: int, task: Submission, fault: Fault, waiting: int) -> str:
         loaded = self.launcher.variants.loaded[task.callable]
         site = _site_of(loaded, fault)
         submitted = self.launcher.site_of(task.site_code, task.site_instruction)
@@ -102,7 +107,7 @@ class Diagnosis:
         connection.collect_failures()
         if not connection.failures:
             return f"{who} has no task left to run"
-        kind, message = self._explain(connection.failures[-1])
+        kind, message = self.explain(connection.failures[-1])
         summary = textwrap.indent(f"[{kind}] {message}", "    ")
         return f"{who} has no task left to run. Its last failure:\n{summary}"
 
@@ -113,10 +118,10 @@ class Diagnosis:
             verdict.raised = True
         if race := race_behind(self, failure):
             self.races.raised.add(race)
-        kind, message = self._explain(failure)
+        kind, message = self.explain(failure)
         return TaskError(kind, message + ending)
 
-    def _explain(self, failure: Failure) -> tuple[str, str]:
+    def explain(self, failure: Failure) -> tuple[str, str]:
         if race := race_behind(self, failure):
             return explain_race(self, race)
         loaded = self.launcher.variants.loaded[failure.callable]
@@ -129,7 +134,21 @@ class Diagnosis:
             *(call.quoted("called from") for call in (site.calls if site else ())),
             submitted.quoted("submitted at"),
         ]
+        if failure.fault.cause == TIMED_OUT:
+            lines += self._activity_at(failure)
         return kind, "\n".join(lines)
+
+    def _activity_at(self, timeout: Failure) -> list[str]:
+        """Timeouts that come before the host has looked share one snapshot. The first shows it."""
+        connection, snapshot = self.connection, self.connection.board.at_timeout
+        with connection.lock:
+            if timeout.task not in self._activity and snapshot.taken:
+                lines = [
+                    "  at the timeout:",
+                    *(f"    {x}" for x in describe_snapshot(self, snapshot)),
+                ]
+                self._activity[timeout.task], snapshot.taken = lines, False
+        return self._activity.get(timeout.task, [])
 
     def _verdict_on(self, failure: Failure) -> Verdict | None:
         if failure.fault.cause != DEADLOCKED:
@@ -139,9 +158,9 @@ class Diagnosis:
     def who(self, loaded: Loaded, core: int, block: int, blocks: int) -> str:
         if core < 0:
             return f"kernel `{loaded.name}`"
-        cluster, place = divmod(core, CORES_PER_CLUSTER)
+        place = core % CORES_PER_CLUSTER
         kernel = loaded.cluster_parts[place] if loaded.cluster_parts else loaded.name
-        name = f"aiv{2 * cluster + place - 1}" if place else f"aic{cluster}"
+        name = core_name(core)
         rank = f" of rank {self.connection.rank}" * (len(self.watch.ranks) > 1)
         return f"kernel `{kernel}` on core {name}{rank}" + f", block {block} of {blocks}" * (
             blocks > 1
@@ -178,6 +197,11 @@ class Diagnosis:
             f"its worker process died of signal {values[0]} ({signal.strsignal(values[0])}). A new "
             "worker has taken its place, so the task can be submitted again."
         )
+
+
+def core_name(core: int) -> str:
+    cluster, place = divmod(core, CORES_PER_CLUSTER)
+    return f"aiv{2 * cluster + place - 1}" if place else f"aic{cluster}"
 
 
 def _site_of(loaded: Loaded, fault: Fault) -> Site | None:

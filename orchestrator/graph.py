@@ -117,7 +117,7 @@ class Graph:
             raise UsageError(error.kind, f"{error.message}\n{replayed}") from None
         is_empty = self._records.size == ctypes.sizeof(Recording)
         call = (None,) if is_empty else (Command.REPLAY, binding._allocation.block.offset)
-        task: Task = self._launcher.command(*call, after=waits_for)
+        task: Task = self._launcher.command(*call, after=waits_for, site=site)
         self._launcher.uncounted -= self._task_count
         return task
 

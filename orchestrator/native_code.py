@@ -23,6 +23,7 @@ _SOURCES = (
     "runtime/board.py",
     "runtime/dtypes.py",
     "runtime/history.py",
+    "runtime/journal.py",
     "runtime/limits.py",
     "runtime/machine_code.py",
     "runtime/records.py",
@@ -35,6 +36,7 @@ _SOURCES = (
     "aicore_sim/core/*.py",
     "orchestrator/launch/enqueue.py",
     "orchestrator/launch/cpython.py",
+    "orchestrator/launch/journalling.py",
     "orchestrator/launch/layouts.py",
 )
 

@@ -3,6 +3,7 @@
 import importlib.machinery
 import importlib.util
 import inspect
+import signal
 import sys
 import time
 import traceback
@@ -10,12 +11,15 @@ from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from orchestrator.call_site import users_frames
 from orchestrator.cli import BAD_USAGE, FAILED, BadUsage
 from orchestrator.device import Device
 from orchestrator.examples import bundled, find_program
+from orchestrator.progress import progress_bar
 from orchestrator.testing import Comparison, recorded_comparisons
+from orchestrator.tracing import missed
+from orchestrator.tracing.task_graph import TaskGraph
 from runtime.errors import RingsideError, SourceLine, UsageError
-from runtime.processes import PACKAGES_ROOT
 
 _MODULE_NAME = "__program__"  # not `__main__`, so that a script's own entry point stays quiet
 _LISTED_COMPARISONS = 20
@@ -50,10 +54,26 @@ def open_and_run(
         path, device = find_program(program), open_device()
     except (LookupError, UsageError) as error:
         raise BadUsage(error) from None
+    device._keep_journal()
+    if device.settings.trace:  # a job's time limit must not cost it its trace
+        signal.signal(signal.SIGTERM, _interrupt)
     try:
         return run_program(path, arguments, device, on_error)
+    except KeyboardInterrupt as interrupt:
+        device._note_ending(interrupt)
+        print(*interrupt.__notes__, sep="\n", file=sys.stderr)
+        if interrupt.args == ("SIGTERM",):
+            device.close()
+            sys.stdout.flush()
+            signal.raise_signal(signal.SIGTERM)
+        raise
     finally:
         device.close()
+
+
+def _interrupt(number: int, frame: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    raise KeyboardInterrupt("SIGTERM")
 
 
 def run_program(
@@ -62,7 +82,7 @@ def run_program(
     """Run it to its end, print any error and a summary, and return the exit status."""
     sys.argv = [str(path), *arguments]
     started, status = time.perf_counter(), 0
-    with recorded_comparisons() as comparisons:
+    with recorded_comparisons() as comparisons, progress_bar(device):
         try:
             main = getattr(load_program(path), "main", None)
             if not callable(main):
@@ -75,13 +95,17 @@ def run_program(
             print(f"error: {error}", file=sys.stderr)
             if "\n" not in error.message:  # it quotes no line of the program, so find one
                 print(_innermost_line(error), file=sys.stderr)
+            device._note_ending(error)
             on_error(error)
             status = FAILED
         except Exception as error:
             traceback.print_exc()
+            device._note_ending(error)
             on_error(error)
             status = FAILED
-    _print_summary(path, device, comparisons, time.perf_counter() - started, status)
+    seconds = time.perf_counter() - started
+    device.close()
+    _print_summary(path, device, comparisons, seconds, status)
     return status
 
 
@@ -111,12 +135,15 @@ def _status_of(exit_: SystemExit) -> int:
 
 def _innermost_line(error: Exception) -> str:
     """The last line of the traceback that is not Ringside's own."""
-    ours = tuple(
-        str(PACKAGES_ROOT / name) + "/" for name in ("runtime", "aicore_sim", "orchestrator")
-    )
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
+    theirs = users_frames(error)
     return SourceLine(theirs[-1].filename, theirs[-1].lineno or 0).quoted("at") if theirs else ""
+
+
+def _task_graphs(device: Device) -> list[TaskGraph]:
+    if device._tracer and device._tracer.page:
+        return device._tracer.graphs
+    journals = ((rank._connection.journal, rank._launcher) for rank in (device, *device._peers))
+    return [TaskGraph(journal, launcher) for journal, launcher in journals if journal]
 
 
 def _print_summary(
@@ -134,6 +161,7 @@ def _print_summary(
             f"{each.source}: max diff {each.max_diff:.3g}, "
             f"{each.errors:,} errors in {each.elements:,} elements"
         )
+    print(*missed.summary(_task_graphs(device)), sep="\n")
     statistics = device.statistics()
     tasks = sum(each.tasks for each in (statistics, *statistics.peers))
     print(

@@ -109,6 +109,11 @@ class Storage:
     def scope_bytes(self) -> int:
         return sum(scope.size for scope in self._scopes)
 
+    def usage(self) -> tuple[int, int, int]:
+        """The scope depth, the bytes in its heap ring, and the bytes in all of GM."""
+        depth = len(self._scopes) - 1
+        return depth, self._scopes[depth].size + self._heaps[depth].waiting_bytes, self.used_bytes
+
     def enter(self, scope: Scope) -> None:
         with self._connection.lock:
             self._connection.check_open()

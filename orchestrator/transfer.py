@@ -61,6 +61,8 @@ class Transfers:
         if reused := self._storage.reuse_temporary((shape, dtype)):
             allocation, view = reused
             allocation.site, allocation.transfers = site, self
+            if journal := self.connection.journal:
+                journal.note_allocation(allocation, view.shape, view.dtype, self._storage)
             return Tensor(view, allocation)
         tensor = self.unwritten(shape, dtype, site, temporary=True)
         block = tensor._allocation.block
@@ -95,6 +97,8 @@ class Transfers:
         pitch = shape[-1] if shape else 1
         allocation = self._storage.new_view_of(offset, math.prod(shape), pitch, dtype)
         allocation.site, allocation.transfers = site, self
+        if journal := self.connection.journal:
+            journal.note_allocation(allocation, shape, dtype, self._storage)
         return Tensor(np.ndarray(shape, dtype, self._gm, offset), allocation)
 
     def read(self, tensor: Tensor, site: CallSite) -> np.ndarray:
@@ -141,6 +145,8 @@ class Transfers:
         else:
             allocation = self._storage.new_tensor(elements, pitch, dtype)
         allocation.site, allocation.transfers = site, self
+        if journal := self.connection.journal:
+            journal.note_allocation(allocation, shape, dtype, self._storage)
         return Tensor(np.ndarray(shape, dtype, self._gm, allocation.block.offset), allocation)
 
     def checked_dtype(self, description: Any) -> np.dtype:

@@ -45,6 +45,7 @@ NO_BLOCK = 1 << 30
 NEVER = 1 << 62
 BUFFER_INDEX_BITS = (MAX_BUFFERS - 1).bit_length()
 
+SNAPSHOT_TASKS, SNAPSHOT_PRODUCERS = 1 << 16, 3
 MAX_AFTER = 256  # in one record; the host joins longer lists first
 MAX_SUBMISSION_BYTES = 8192
 MAX_PRINT_BYTES = 64 + 8 * MAX_PRINT_VALUES
@@ -277,6 +278,46 @@ class Failure(Record):
 
 
 @record
+class CoreRun(Record):
+    """One core's time on one block, for a trace."""
+
+    started_ns: Shared  # 0 until the rest is there
+    ended_ns: Shared  # 0 until then
+    task: I64  # as in its token
+    step: I64  # its submission's own id
+    block: I32
+    core: U16
+    outcome: U8
+
+
+@record
+class Awaited(Record):
+    slot: I32  # in the snapshot
+    kind: I32  # as in a journal's `Dependency`, or -1 if it is not known
+    argument: I32
+
+
+@record
+class TaskState(Record):
+    offset: I64  # of its submission in GM, or 0 if it has finished
+    submission: Annotated[Submission, Inline()]
+    producer_count: I32
+    awaits_group: I32  # it waits for a join, which counts as one producer
+    producers: Annotated[Array[Awaited], Inline(SNAPSHOT_PRODUCERS)]
+
+
+@record
+class Snapshot(Record):
+    """What the cores and the unfinished tasks were doing at one moment."""
+
+    taken: Annotated[Shared, OWN_LINE]  # `at_timeout` is kept until the host clears this
+    task_count: I64
+    unlisted: I64
+    cores: Annotated[Array[CoreStatus], Inline(MAX_CLUSTERS * CORES_PER_CLUSTER), OWN_LINE]
+    tasks: Annotated[Array[TaskState], Inline(SNAPSHOT_TASKS)]
+
+
+@record
 class Board(Record):
     # Set by the host before the device starts.
     clusters: I64
@@ -302,12 +343,17 @@ class Board(Record):
     l0a_bytes: I64
     l0b_bytes: I64
     l0c_bytes: I64
+    runs_offset: I64  # of `run_limit` `CoreRun`s in GM, or 0 without a trace
+    run_limit: I64
     aicpu_code: Annotated[Callable, Inline()]
     worker_code: Annotated[Callable, Inline()]
     # Set by the supervisor.
     aicpu_pid: I64
     runners: I64  # the address of the records for `pl.native` kernels
     lost: Shared
+    # The host asks for `on_request` by setting this to `submitted` + 1, and the AICPU clears it.
+    snapshot_wanted: Shared
+    run_count: Annotated[Shared, OWN_LINE]  # those past the limit too
     # The host's side of the submission ring.
     submitted: Annotated[Shared, OWN_LINE]
     wake_host_at: Annotated[Shared, OWN_LINE]  # a value of `retired`, or NEVER
@@ -329,6 +375,8 @@ class Board(Record):
     worker_bells: Annotated[Array[Doorbell], Inline(MAX_RANKS * MAX_WORKERS), OWN_LINE]
     cores: Annotated[Array[CoreStatus], Inline(MAX_CLUSTERS * CORES_PER_CLUSTER), OWN_LINE]
     links: Annotated[Array[Link], Inline(MAX_WORKERS)]
+    on_request: Annotated[Snapshot, Inline(), OWN_LINE]
+    at_timeout: Annotated[Snapshot, Inline()]
     buffers: Annotated[Array[Buffer], Inline(MAX_BUFFERS)]
     callables: Annotated[Array[Callable], Inline(MAX_CALLABLES)]
     # The host reads these at least once per window of submissions, so two windows cannot overflow.

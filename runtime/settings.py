@@ -66,6 +66,8 @@ class Settings:
     heap_bytes: int = 256 << 20
     task_timeout: float = 60.0
     checks: str = "all"
+    trace: str | None = None
+    trace_tasks: int = 200_000
     simt_stack_size: int = 1152
     simt_divergence_stack_size: int = 1024
     printf_strings: str = "gm"
@@ -200,6 +202,13 @@ def _seconds(value: Any) -> float:
     return float(value)
 
 
+def _folder(value: Any) -> str | None:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if path is not None and (not isinstance(path, str) or not path or "\0" in path):
+        raise ValueError("the path of a folder")
+    return path
+
+
 def _flag(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError("true or false")
@@ -239,5 +248,7 @@ _RULES: dict[str, Rule] = {
     **_STACK_RULES,
     "printf_strings": _one_of("gm", "ub"),
     "printf_buffer_bytes": _whole(1 << 10, 64 << 20, 8),
+    "trace": _folder,
+    "trace_tasks": _whole(1, 10_000_000),
     "faults": _faults,
 }

@@ -17,6 +17,7 @@ from aicore_sim.compiler.element_types import BY_NAME
 from aicore_sim.compiler.hazards import with_checks
 from aicore_sim.compiler.instructions import buffers, launch
 from aicore_sim.compiler.lowering import Lowering
+from aicore_sim.compiler.memory_map import memory_maps
 from aicore_sim.compiler.resources import plan_cluster_resources, plan_resources
 from aicore_sim.compiler.simt.lowering import SimtLowering
 from aicore_sim.compiler.simt.reader import SimtBuilder, SimtReader
@@ -64,6 +65,7 @@ def compile_kernel(kernel: Kernel, arguments: Sequence[Any], settings: Settings)
         sync_start=any(op.instruction.waits_for_blocks for op in ops),
         cluster_parts=tuple(part.name if part else None for part in cores),
         watching=watching.summary(lowering, ops),
+        memories=tuple(m for each in programs for m in memory_maps(each, resources, settings.chip)),
         captures=captures,
     )
 

@@ -9,7 +9,7 @@ from aicore_sim.abi import (
     LocalContext,
     TensorDescriptor,
 )
-from runtime.board import CORES_PER_CLUSTER, Board, CoreStatus, Doorbell, Link, Submission
+from runtime.board import CORES_PER_CLUSTER, Board, CoreRun, CoreStatus, Doorbell, Link, Submission
 from runtime.limits import MAX_CLUSTERS, MAX_TENSORS, MAX_THREADS
 from runtime.races.visit import Visit
 from runtime.records import I64, OWN_LINE, U8, U32, Array, Inline, Record, Shared, record
@@ -89,6 +89,7 @@ class Core(Record):
     # The block that it runs.
     submission: Submission
     node: I64
+    run: CoreRun  # its record in the trace, if it has one
     task: I64
     outcome: I64
     held: I64  # the AICPU knows that it is busy, and names other cores

@@ -29,6 +29,7 @@ from runtime.board import (
     SUSPENDED,
     TOKEN_SLOTS,
     Board,
+    CoreRun,
     Token,
 )
 from runtime.native.functions import export, native
@@ -144,6 +145,8 @@ def _start_block(worker: Worker, token: Token) -> None:
         gather_arguments(core, block)
         if watch:
             begin_log(core, watch)
+        if board.runs_offset:
+            _begin_run(board, core, block)
         started = wall_ns() if timed else 0
         core.outcome = FINISHED
         worker.running = address_of(core)
@@ -157,6 +160,17 @@ def _start_block(worker: Worker, token: Token) -> None:
         if timed:
             measured_ns = min(wall_ns() - started + 1, _LONGEST_SAMPLE_NS)
     _conclude(worker, core, number, charge_ns, measured_ns)
+
+
+@native
+def _begin_run(board: Board, core: Core, block: int) -> None:
+    number = atomic_add(field_address(board, "run_count"), 1)
+    if number < board.run_limit:
+        run = core.run = at(
+            CoreRun, address_of(board) + board.runs_offset + number * size_of(CoreRun)
+        )
+        run.task, run.step, run.block, run.core = core.task, core.submission.id, block, core.index
+        run.started_ns = wall_ns()
 
 
 @native
@@ -205,6 +219,9 @@ def _conclude(worker: Worker, core: Core, token: int, charge_ns: int, measured_n
             return
         core.held = True
     else:
+        if core.run:
+            core.run.outcome = outcome
+            core.run.ended_ns, core.run = wall_ns(), NULL
         count_new_writes(core)
         if core.context.watched:
             end_log(core)

@@ -1,10 +1,14 @@
 """`python -m orchestrator run PROGRAM`."""
 
 import argparse
+import os
+import sys
 
 from orchestrator.cli import BadUsage, remote
 from orchestrator.cli.device_options import add_device_options, settings_from
 from orchestrator.jobs.request import parse_ids
+
+_JOB_TRACE = ".ringside-trace"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,10 +24,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pool", metavar="ADDRESS", help="run it in a pool: local, ipc://PATH or tcp://HOST:PORT"
     )
+    parser.add_argument("--trace", metavar="DIR", help="write a timeline and the task graph there")
     remote.add_job_options(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
+    if options.trace is not None:
+        options.assignments.append(("trace", options.trace))
     return _run_here(options) if options.pool is None else _run_in_pool(options)
 
 
@@ -37,25 +44,48 @@ def _run_here(options: argparse.Namespace) -> int:
     settings = settings_from(options)
     if options.device is not None:
         settings["id"] = options.device[0]
-    return open_and_run(
-        options.program,
-        options.program_arguments,
-        lambda: Device(options.platform, config=options.config, **settings),
-    )
+    opened: list[Device] = []
+
+    def open_device() -> Device:
+        opened.append(Device(options.platform, config=options.config, **settings))
+        return opened[0]
+
+    try:
+        return open_and_run(options.program, options.program_arguments, open_device)
+    finally:
+        if opened and (tracer := opened[0]._tracer) and tracer.page:
+            _show_trace(tracer.page)
+
+
+def _show_trace(page: str) -> None:
+    sys.stdout.flush()
+    print(f"trace: {page}", file=sys.stderr)
 
 
 def _run_in_pool(options: argparse.Namespace) -> int:
     from orchestrator.pool.exchange import Exchange
     from orchestrator.pool.protocol import prepare
+    from orchestrator.tracing import folder
 
+    job_options = remote.job_options(options)
     with remote.reporting_errors():
+        # The job may be on another host, so it writes inside its own folder.
+        if trace := job_options["settings"].get("trace"):
+            trace, job_options["settings"]["trace"] = folder.prepare(str(trace)), _JOB_TRACE
         submission = prepare(
             options.program,
             options.program_arguments,
             device=options.device,
-            **remote.job_options(options),
+            **job_options,
         )
         with Exchange(options.pool, options.keys, submission, remote.show) as exchange:
             result = exchange.wait()
+        if trace:
+            names = [name for name in result.files if os.path.dirname(name) == _JOB_TRACE]
+            files = {os.path.basename(name): result.files.pop(name) for name in names}
+            if folder.PAGE in files:
+                folder.clear(trace)
+                paths = {name: folder.write(trace, name, [files[name]]) for name in files}
+                _show_trace(paths[folder.PAGE])
         remote.deliver(result, sent=submission.files)
     return result.status

@@ -1,13 +1,13 @@
 """The text that `inspect` prints: a heading, and a section for each thing that a kernel uses."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from aicore_sim import abi, metadata
 from aicore_sim.bundles.printer import print_bundles
-from aicore_sim.compiled import TensorSpec
+from aicore_sim.compiled import MemoryMap, TensorSpec
 from aicore_sim.compiler import ir
-from aicore_sim.compiler.memory_plan import capacities
+from aicore_sim.compiler.memory_map import label_of, memory_maps
 from aicore_sim.compiler.pipeline import read_kernel, read_parts
 from aicore_sim.compiler.resources import Resources, plan_cluster_resources, plan_resources
 from aicore_sim.compiler.simt.nodes import declared_arrays
@@ -42,8 +42,8 @@ def _of_cluster(task: Any, specs: Sequence[Any], settings: Settings) -> Iterator
     programs, _ = read_parts(task, specs, settings)
     for place, program in programs.items():
         resources = plan_resources(program, settings)
-        for name in _memories(program.kernel, settings):
-            title, *rows = _memory(program, resources, settings, name)
+        for layout in memory_maps(program, resources, settings.chip):
+            title, *rows = _memory(resources, layout)
             yield iter(
                 [f"{('aic', 'aiv0', 'aiv1')[place]}, `{program.kernel.name}`, {title}", *rows]
             )
@@ -55,7 +55,7 @@ def _of_core(kernel: Kernel, specs: Sequence[Any], settings: Settings) -> list[I
     resources = plan_resources(program, settings)
     parts = [
         _stacks(program, resources, settings),
-        *(_memory(program, resources, settings, name) for name in _memories(kernel, settings)),
+        *(_memory(resources, each) for each in memory_maps(program, resources, settings.chip)),
         _launch(resources, settings),
     ]
     if not kernel.is_simt:
@@ -79,48 +79,22 @@ def _stacks(program: ir.Program, resources: Resources, settings: Settings) -> It
         if stack is GENERAL:
             for op in declared_arrays(program.body, "local"):
                 array = op.options["array"]
-                yield f"  {array.nbytes:>9,} bytes  {_label(array, array.shape, op.place)}"
+                yield f"  {array.nbytes:>9,} bytes  {label_of(array, array.shape, op.place)}"
     if len(program.body) > 1:
         yield "Recursive calls add to both, by a depth that is known only at run time."
 
 
-def _memories(kernel: Kernel, settings: Settings) -> list[ir.Memory]:
-    return [name for name in capacities(settings.chip) if (name == "UB") == (kernel.core == "aiv")]
-
-
-def _memory(
-    program: ir.Program, resources: Resources, settings: Settings, memory: ir.Memory
-) -> Iterator[str]:
-    capacity = resources.ub_capacity if memory == "UB" else capacities(settings.chip)[memory]
-    data, strings = resources.used[memory], resources.string_ub_bytes
+def _memory(resources: Resources, layout: MemoryMap) -> Iterator[str]:
+    _, memory, capacity, rows = layout
+    data, strings = resources.used[cast(ir.Memory, memory)], resources.string_ub_bytes
     yield (
         f"{memory}: {format_bytes(data + strings)} used of {format_bytes(capacity)}, "
         f"{format_bytes(capacity - data - strings)} free"
     )
-    rows = sorted(set(_occupants(program, memory)))
-    rows += [(data, strings, "format strings")] * bool(strings)
     for address, size, label in rows:
         yield f"{address:#07x} to {address + size:#07x}  {size:>9,} bytes  {label}"
     if resources.strings and not strings and memory in ("UB", "L1"):
         yield f"Format strings take {len(resources.strings):,} bytes of GM, and none of {memory}."
-
-
-def _occupants(program: ir.Program, memory: ir.Memory) -> Iterator[tuple[int, int, str]]:
-    """The address, size and name of each thing in it. Tiles share bytes, by their lifetimes."""
-    for op in declared_arrays(program.body, "shared"):
-        array = op.options["array"]
-        yield array.offset, array.nbytes, _label(array, array.shape, op.place)
-    for op in ir.operations(program.body):
-        tile, buffer = op.writes, op.options.get("buffer")
-        if buffer and buffer.slot.memory == memory:
-            yield buffer.slot.address, buffer.nbytes, _label(buffer.slot, buffer.shape, op.place)
-        elif tile and tile.memory == memory and not isinstance(tile, ir.Window):
-            yield tile.address, tile.nbytes, _label(tile, tile.shape, tile.place)
-
-
-def _label(thing: Any, shape: Sequence[int], place: ir.Place) -> str:
-    name = f"`{thing.name}`" if thing.name else "a temporary"
-    return f"{name}, {'x'.join(map(str, shape))} {thing.dtype} ({place.source})"
 
 
 def _launch(resources: Resources, settings: Settings) -> Iterator[str]:

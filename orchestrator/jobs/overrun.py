@@ -20,7 +20,7 @@ class Reporter(Protocol):
     @property
     def closed(self) -> bool: ...
 
-    def running(self) -> list[str]: ...
+    def activity(self) -> list[str]: ...
 
 
 _devices: "weakref.WeakSet[Reporter]" = weakref.WeakSet()
@@ -67,7 +67,7 @@ def _answer(listener: socket.socket) -> None:
 
 
 def _describe(device: Reporter) -> str:
-    lines = device.running() or ["no kernel is running"]
+    lines = device.activity() or ["no kernel is running"]
     return "\n  ".join([f"{device!r} of process {os.getpid()}:", *lines])
 
 

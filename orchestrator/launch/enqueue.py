@@ -6,6 +6,7 @@ half written, so threads, signal handlers and finalisers can never interleave wi
 
 from orchestrator.launch import cpython as py
 from orchestrator.launch.cpython import FloatObject, NumpyArray, borrowed, type_of
+from orchestrator.launch.journalling import note_submission
 from orchestrator.launch.layouts import (
     ANY,
     BOOL,
@@ -97,6 +98,12 @@ def wait_until(board: Board, retired: int, access: int, sleep_ns: int) -> int:
 @export
 def wake_own_workers(board: Board) -> None:
     wake_workers(board, board.rank)
+
+
+@export
+def request_snapshot(board: Board) -> None:
+    board.snapshot_wanted = board.submitted + 1
+    ring(board.aicpu_bell)
 
 
 @export
@@ -319,6 +326,8 @@ def _publish(state: LaunchState, submission: Submission) -> int:
     state.submitted += 1
     state.submitted_bytes += submission.size
     if not state.recording:
+        if state.journal:
+            note_submission(state.journal, state.board, submission)
         state.board.submitted = state.submitted
     number = py.PyLong_FromLongLong(state.serial << TASK_ID_BITS | task)
     handle = py.PyObject_CallOneArg(state.task_type, number)

@@ -140,10 +140,18 @@ class Launcher:
             submitted = source_of((frame.f_code, frame.f_lasti)).quoted("submitted at")
             raise type(error)(error.kind, f"{error.message}\n{submitted}") from None
 
-    def command(self, command: Command | None, *args: Any, after: Sequence[Task] = ()) -> Any:
+    def command(
+        self,
+        command: Command | None,
+        *args: Any,
+        after: Sequence[Task] = (),
+        site: CallSite | None = None,
+    ) -> Any:
         """Submit something that is no task of the user's. Returns None if a tensor is unusable."""
         task = self._when_room(command, args, sys._getframe(), 1, False, after, None, None)
         self.uncounted += bool(task) and not self.recording
+        if task and site and self._connection.journal:
+            self._connection.journal.note_site(task & _TASK_ID_MASK, site)
         return task
 
     def await_access(self, tensor: Tensor, access: Command, site: CallSite) -> None:
@@ -156,8 +164,13 @@ class Launcher:
                 "replay would not do it again. Do it before `dev.record()`, or in a kernel.\n"
                 + source_of(site).quoted("at")
             )
-        idle = connection.retired() == connection.state.submitted
-        task = None if idle and not connection.has_race_news() else self.command(access, tensor)
+        # A journal must hold the same tasks however quick the device was.
+        idle = not connection.journal and connection.retired() == connection.state.submitted
+        task = (
+            None
+            if idle and not connection.has_race_news()
+            else self.command(access, tensor, site=site)
+        )
         try:
             arguments.check_tensor(connection, tensor, "the tensor")
         except UsageError as error:

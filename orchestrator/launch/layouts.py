@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from runtime.board import Board
+from runtime.journal import Journal
 from runtime.limits import MAX_RANK
 from runtime.records import I32, I64, U32, Array, Inline, Record, record
 
@@ -59,6 +60,7 @@ class LaunchState(Record):
     ring: I64  # an address
     ring_mask: I64
     recording: I64  # the AICPU is not told
+    journal: Journal  # if one is kept
     open: I64
     manual_scope: I64
     host_event: U32  # see `Submission`

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from aicore_sim.compiled import TENSOR_KINDS, Capture, CompiledKernel, Site, TensorSpec
+from aicore_sim.compiled import TENSOR_KINDS, Capture, CompiledKernel, MemoryMap, Site, TensorSpec
 from aicore_sim.lang import Kernel
 from orchestrator.connection import Connection
 from orchestrator.launch import loader
@@ -70,6 +70,11 @@ class Loaded(NamedTuple):
     sites: tuple[Site, ...]
     cluster_parts: tuple[str | None, ...]
     is_simt: bool
+    tensor_names: tuple[str, ...]
+    memories: tuple[MemoryMap, ...]
+
+    def tensor_name(self, position: int) -> str:
+        return (*self.tensor_names, "when")[position]
 
 
 class Variants:
@@ -122,7 +127,16 @@ class Variants:
     def _load(self, kernel: Kernel, compiled: CompiledKernel) -> int:
         """The number of the callable. A closure that is made again and again needs only one."""
         sites = loader.sites_of(kernel, compiled)
-        loaded = Loaded(kernel.name, kernel.source, sites, compiled.cluster_parts, kernel.is_simt)
+        names = tuple(name for name, kind in kernel.parameters if kind in TENSOR_KINDS)
+        loaded = Loaded(
+            kernel.name,
+            kernel.source,
+            sites,
+            compiled.cluster_parts,
+            kernel.is_simt,
+            names,
+            compiled.memories,
+        )
         key = loaded, compiled.code + compiled.metadata + compiled.strings
         if key not in self._callables:
             if len(self.loaded) == MAX_CALLABLES:

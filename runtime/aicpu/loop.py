@@ -1,11 +1,13 @@
 """The AICPU's main loop."""
 
+from runtime.aicpu import hindsight, reduction  # noqa: F401  (for their exports)
 from runtime.aicpu.commands import run_settled
 from runtime.aicpu.completion import advance, retire
 from runtime.aicpu.cores import find_open_cores
 from runtime.aicpu.dispatch import dispatch
 from runtime.aicpu.ordering import admit
 from runtime.aicpu.reports import hear_from
+from runtime.aicpu.snapshots import take_snapshot
 from runtime.aicpu.state import Aicpu, Bucket, Grids, Node
 from runtime.aicpu.watching import start_watching
 from runtime.board import Board, Submission
@@ -32,6 +34,9 @@ def aicpu_main(board: Board) -> None:
         run_settled(cpu)
         busy |= dispatch(cpu)
         retire(cpu)
+        if 0 < board.snapshot_wanted <= cpu.accepted + 1:
+            take_snapshot(cpu, board.on_request)
+            board.snapshot_wanted = 0
         if busy:
             found_work(patience)
         else:

@@ -9,11 +9,9 @@ from runtime.aicpu.tensormap import (
     enter_claims,
     wait_for_conflicts,
 )
-from runtime.board import HOST_ACCESS, REPLAY, Binding, Board, Submission, TensorArgument
+from runtime.board import HOST_ACCESS, REPLAY, Submission
 from runtime.native.functions import native
-from runtime.native.pointers import address_of, array_at, at, size_of
-from runtime.native.submissions import after_of, scalars_of, tensors_of
-from runtime.records import Array
+from runtime.native.submissions import after_of, binding_of, slots_of, tensors_of
 
 
 @native
@@ -59,13 +57,3 @@ def _infer(cpu: Aicpu, tasks: Sequence, node: Node) -> None:
         for task in range(max(tasks.manual_start, tasks.retired), submission.id):
             if conflicts_with(task_node(tasks, task), node.entries):
                 add_edge(cpu, task_node(tasks, task), node, False)
-
-
-@native
-def binding_of(board: Board, replay: Submission) -> Binding:
-    return at(Binding, address_of(board) + scalars_of(replay)[0])
-
-
-@native
-def slots_of(binding: Binding) -> Array[TensorArgument]:
-    return array_at(TensorArgument, address_of(binding) + size_of(Binding))

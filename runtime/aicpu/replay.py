@@ -6,13 +6,14 @@ so one graph never runs twice at once.
 """
 
 from runtime.aicpu.completion import advance
-from runtime.aicpu.ordering import admit, binding_of, slots_of
+from runtime.aicpu.ordering import admit
 from runtime.aicpu.state import Aicpu, Graph, Node, give_back
 from runtime.aicpu.tensormap import forget
 from runtime.aicpu.watching import first_event_of_replay
-from runtime.board import NO_BLOCK, RENEW, Binding, Move, Recording, Submission, TensorArgument
+from runtime.board import NO_BLOCK, RENEW, Recording, Submission
 from runtime.native.functions import native
 from runtime.native.pointers import NULL, address_of, array_at, at, size_of
+from runtime.native.submissions import bind_arguments, binding_of
 from runtime.native.system import allocate, free
 
 
@@ -24,7 +25,7 @@ def start_replay(cpu: Aicpu, replay: Node) -> None:
         recording.graph = address_of(_infer_graph(cpu, recording))
     graph = at(Graph, recording.graph)
     if graph.binding != binding.serial:
-        _bind(cpu, recording, binding)
+        bind_arguments(cpu.board, address_of(recording), binding)
         graph.binding = binding.serial
     graph.replay, graph.unfinished = replay, graph.task_count
     graph.first_event = first_event_of_replay(cpu, replay)
@@ -81,16 +82,6 @@ def _infer_graph(cpu: Aicpu, recording: Recording) -> Graph:
 def _keep(cpu: Aicpu, node: Node) -> None:
     forget(cpu, node)
     node.producer_count = node.pending
-
-
-@native
-def _bind(cpu: Aicpu, recording: Recording, binding: Binding) -> None:
-    moves = array_at(Move, address_of(cpu.board) + binding.moves)
-    for index in range(binding.move_count):
-        move = moves[index]
-        slot = slots_of(binding)[move.slot]
-        argument = at(TensorArgument, address_of(recording) + move.argument)
-        argument.buffer, argument.origin = slot.buffer, slot.origin + move.distance
 
 
 @native

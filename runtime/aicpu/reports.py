@@ -9,6 +9,7 @@ from runtime.aicpu.completion import finish
 from runtime.aicpu.cores import hold_core, release_core
 from runtime.aicpu.failures import note_fault
 from runtime.aicpu.graph import leave_queue, push_front
+from runtime.aicpu.snapshots import take_snapshot
 from runtime.aicpu.state import Aicpu, Node, ReturnedBlock, Worker, take
 from runtime.board import (
     CHECK_FAILED,
@@ -18,11 +19,12 @@ from runtime.board import (
     NOT_WAITING,
     REPORT_SLOTS,
     SUSPENDED,
+    TIMED_OUT,
     TOKEN_SLOTS,
     Report,
 )
 from runtime.native.functions import native
-from runtime.native.pointers import at, field_address, size_of
+from runtime.native.pointers import address_of, at, field_address, size_of
 from runtime.native.system import atomic_min
 from runtime.native.waiting import ring, wake_workers
 
@@ -82,6 +84,11 @@ def _end_block(cpu: Aicpu, node: Node, core: int, failed: bool) -> None:
     if failed:
         fault = cpu.board.cores[core].fault
         note_fault(node, core, fault)
+        snapshot = cpu.board.at_timeout
+        if fault.cause == TIMED_OUT and not snapshot.taken:  # before its consumers are cancelled
+            take_snapshot(cpu, snapshot)
+            snapshot.cores[core].submission = address_of(node.submission) - address_of(cpu.board)
+            snapshot.taken = True
         atomic_min(field_address(node.submission, "failed_block"), fault.block)
         wake_workers(cpu.board, cpu.board.rank)  # other blocks may be waiting for this one
     node.unfinished_runs -= 1

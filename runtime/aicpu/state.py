@@ -125,6 +125,7 @@ class Entry(Record):
     buffer: I32
     kind: U8
     joined: U8  # the grid's join waits for it
+    overwritten: U8  # at least in part, by a task that waits for it
     region: Annotated[Region, Inline()]
 
 
@@ -138,6 +139,7 @@ class Grid(Record):
     """A buffer's claims of one kind, of one pitch and of about one height and width."""
 
     next: "Grid"
+    serial: I64  # hashed in place of its address, so that every run has the same collisions
     pitch: I64
     height_shift: I32
     width_shift: I32
@@ -289,6 +291,10 @@ class Aicpu(Record):
     recording_grids: Array[Grids]  # its tensormap
     buckets: Array[Bucket]
     bucket_shift: I64
+    grid_count: I64
+    is_exact: I64  # for `hindsight`: there are no joins
+    exact_work: I64  # how much searching that may still take
+    snapshots: I64
     mark_pages: MarkPage
     edge_count: I64
     ready: Annotated[Array[Queue], Inline(3)]  # for each core type

@@ -38,7 +38,7 @@ def describe_claims(cpu: Aicpu, node: Node, tensors: Array[TensorArgument], coun
             give_back(cpu.entries, address_of(entry))
             continue
         entry.node, entry.grid, entry.buffer = node, NULL, tensor.buffer
-        entry.kind = claim_kind(tensor)
+        entry.kind, entry.overwritten = claim_kind(tensor), False
         entry.next_of_node, node.entries = node.entries, entry
 
 
@@ -104,9 +104,8 @@ def _search(cpu: Aicpu, grids: Grids, claim: Entry, replaces: bool) -> None:
     while grid:
         following = grid.next
         if grid.count:
-            if kinds_conflict(grid.kind, claim.kind) and not _search_grid(
-                cpu, grid, claim, replaces
-            ):
+            rivals = kinds_conflict(grid.kind, claim.kind)
+            if rivals and not _search_grid(cpu, grid, claim, replaces) and not cpu.is_exact:
                 add_edge(cpu, _join_of(cpu, grid), claim.node, False)
             previous = grid
         else:
@@ -123,7 +122,7 @@ def _search_grid(cpu: Aicpu, grid: Grid, claim: Entry, replaces: bool) -> bool:
     """Add an edge from each overlapping entry. False if the work ran out first."""
     region, pitch = claim.region, grid.pitch
     credit = min(grid.credit, grid.count * _WORK_PER_ENTRY)
-    work = credit + _FREE_WORK
+    work = cpu.exact_work if cpu.is_exact else credit + _FREE_WORK
     top, bottom = region.start // pitch, (region.end - 1) // pitch
     left, width = region.start - top * pitch, span_within(region, pitch)
     if width >= pitch:
@@ -158,7 +157,7 @@ def _search_grid(cpu: Aicpu, grid: Grid, claim: Entry, replaces: bool) -> bool:
                     break
             if work <= 0:
                 break
-    grid.credit = max(0, min(credit, work))
+    grid.credit, cpu.exact_work = max(0, min(credit, work)), work
     return work > 0 or grid.count == 0
 
 
@@ -168,6 +167,7 @@ def _visit(cpu: Aicpu, entry: Entry, claim: Entry, replaces: bool) -> int:
     if not overlap(entry.region, claim.region):
         return 1
     add_edge(cpu, entry.node, claim.node, False)
+    entry.overwritten |= replaces
     # Whoever would meet a covered entry meets this writer, which waits for it.
     if replaces and covers(claim.region, entry.region):
         _unlink(entry)
@@ -216,7 +216,27 @@ def _insert(cpu: Aicpu, grids: Grids, entry: Entry) -> None:
     bucket = _bucket(cpu, grid, row >> grid.height_shift, column >> grid.width_shift)
     _link(entry, grid, bucket)
     if entry.kind != _WRITE:
-        _collapse_readers(cpu, entry)
+        if cpu.is_exact:
+            _replace_readers(cpu, entry)
+        else:
+            _collapse_readers(cpu, entry)
+
+
+@native
+def _replace_readers(cpu: Aicpu, newest: Entry) -> None:
+    """Drop the readers of the same region that a write has followed, since this one follows it.
+
+    Otherwise a stencil, whose reads no one write covers, would meet all its earlier steps.
+    """
+    entry = newest.next_in_bucket
+    while entry:
+        following = entry.next_in_bucket
+        cpu.exact_work -= 1
+        if entry.grid == newest.grid and identical(entry.region, newest.region):
+            if not entry.overwritten:
+                return  # it has dropped those before it
+            _unlink(entry)
+        entry = following
 
 
 @native
@@ -261,13 +281,14 @@ def _grid_for(
     grid = at(Grid, take(cpu.spare_grids, size_of(Grid)))
     grid.pitch, grid.height_shift, grid.width_shift = pitch, height_shift, width_shift
     grid.kind, grid.count, grid.newest = kind, 0, NULL
+    cpu.grid_count = grid.serial = cpu.grid_count + 1
     grid.next, grids.first = grids.first, grid
     return grid
 
 
 @native
 def _bucket(cpu: Aicpu, grid: Grid, row: int, column: int) -> Bucket:
-    mixed = ((address_of(grid) * 0x2545F491 + row) * 0x3C6EF372F + column) * 0x4F1BBCDCBFA53E0B
+    mixed = ((grid.serial * 0x2545F491 + row) * 0x3C6EF372F + column) * 0x4F1BBCDCBFA53E0B
     return cpu.buckets[(mixed >> (64 - cpu.bucket_shift)) & ((1 << cpu.bucket_shift) - 1)]
 
 

@@ -1,6 +1,15 @@
 """Finding the parts of a submission, and the memory that they name."""
 
-from runtime.board import BUFFER_INDEX_BITS, Board, Buffer, LaunchShape, Submission, TensorArgument
+from runtime.board import (
+    BUFFER_INDEX_BITS,
+    Binding,
+    Board,
+    Buffer,
+    LaunchShape,
+    Move,
+    Submission,
+    TensorArgument,
+)
 from runtime.native.functions import native
 from runtime.native.pointers import address_of, array_at, at, size_of, words_at
 from runtime.records import I64, Array
@@ -24,6 +33,27 @@ def shape_of(submission: Submission) -> LaunchShape:
 @native
 def after_of(submission: Submission) -> Array[I64]:
     return words_at(address_of(shape_of(submission)) + size_of(LaunchShape) * submission.has_shape)
+
+
+@native
+def binding_of(board: Board, replay: Submission) -> Binding:
+    return at(Binding, address_of(board) + scalars_of(replay)[0])
+
+
+@native
+def slots_of(binding: Binding) -> Array[TensorArgument]:
+    return array_at(TensorArgument, address_of(binding) + size_of(Binding))
+
+
+@native
+def bind_arguments(board: Board, recording: int, binding: Binding) -> None:
+    """Move the arguments of the recording at this address to where the binding says."""
+    moves = array_at(Move, address_of(board) + binding.moves)
+    for index in range(binding.move_count):
+        move = moves[index]
+        slot = slots_of(binding)[move.slot]
+        argument = at(TensorArgument, recording + move.argument)
+        argument.buffer, argument.origin = slot.buffer, slot.origin + move.distance
 
 
 @native

@@ -55,6 +55,27 @@ def test_an_example_runs_on_the_default_socket_which_is_private(module_host, add
     assert (address, stat.S_IMODE(socket.stat().st_mode)) == (f"ipc://{socket}", 0o600)
 
 
+def test_the_trace_of_a_job_that_overran_comes_back(host, address, program, tmp_path):
+    path = program("""
+        from tests.runtime.kernels import copy, spin
+        def main(dev):
+            x = dev.zeros(16)
+            dev.submit(spin, x)
+            dev.submit(copy, x, dev.zeros(16))
+    """)
+    folder = tmp_path / "elsewhere"
+    folder.mkdir()
+    (folder / "graph.json").write_text("mine")
+    options = ["--pool", address, "--max-time", "3", "--trace", folder]
+    result = host.run(*host.orchestrator, "run", path, *options)
+    assert result.returncode != 0
+    assert f"trace: {folder}/report.html" in result.stderr
+    assert "awaits task 0 (`spin`" in result.stderr
+    assert "kernel `spin` on core" in (folder / "report.html").read_text()
+    assert (folder / "graph.json").read_text() == "mine"
+    assert '"read-after-write"' in (folder / "graph.1.json").read_text()
+
+
 def test_the_command_sends_files_and_gets_back_files_output_and_status(host, address, program):
     program("FACTOR = 3", "helper.py")
     path = program("""

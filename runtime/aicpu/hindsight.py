@@ -1,0 +1,145 @@
+"""Every dependency of a journal's tasks, found by a tensormap in which no task ever finishes.
+
+The host calls this in its own process.
+"""
+
+from runtime.aicpu.ordering import admit
+from runtime.aicpu.regions import describe, describe_claim, overlap
+from runtime.aicpu.state import Aicpu, Bucket, Grids, Node, Pool, Region, take
+from runtime.aicpu.tensormap import claim_kind, forget, kinds_conflict
+from runtime.board import READS, WRITES, Board, Submission, TensorArgument
+from runtime.journal import (
+    AFTER,
+    CACHE_LINE_SHARED,
+    NO_ARGUMENT,
+    READ_AFTER_WRITE,
+    SIGNAL,
+    WRITE_AFTER_READ,
+    WRITE_AFTER_WRITE,
+    Dependency,
+    Inference,
+    Journal,
+)
+from runtime.native.functions import export, native
+from runtime.native.pointers import address_of, array_at, at, copy_record, on_stack, size_of
+from runtime.native.submissions import tensors_of
+from runtime.native.system import allocate, ceil_log2, free
+
+_NO_REASON = CACHE_LINE_SHARED + 1
+
+
+@export
+def infer_dependencies(journal: Journal, inference: Inference) -> None:
+    count = inference.task_count
+    cpu = at(Aicpu, allocate(size_of(Aicpu)))
+    tasks = cpu.tasks
+    cpu.board, cpu.exact_work, tasks.node_mask = journal.board, inference.work_limit, -1
+    cpu.is_exact = True
+    tasks.nodes = array_at(Node, allocate(size_of(Node) * (count + 1)))
+    tasks.grids = array_at(Grids, allocate(size_of(Grids) * (journal.buffer_count + 1)))
+    cpu.bucket_shift = ceil_log2(count + 256) + 2
+    cpu.buckets = array_at(Bucket, allocate(size_of(Bucket) << cpu.bucket_shift))
+    for task in range(count):
+        admit(cpu, tasks, at(Submission, journal.records + journal.tasks[task].offset))
+        if cpu.exact_work <= 0 or cpu.edge_count > inference.edge_limit:
+            inference.task_count = task
+            break
+    _list_dependencies(cpu, inference)  # only to count them
+    room = size_of(Dependency) * (inference.dependency_count + 1)
+    inference.dependencies = array_at(Dependency, allocate(room))
+    _list_dependencies(cpu, inference)
+    _tear_down(cpu, count, journal.buffer_count)
+
+
+@export
+def free_dependencies(inference: Inference) -> None:
+    free(address_of(inference.dependencies))
+
+
+@native
+def _list_dependencies(cpu: Aicpu, inference: Inference) -> None:
+    inference.dependency_count = 0
+    found = on_stack(Dependency)
+    for task in range(inference.task_count):
+        producer = cpu.tasks.nodes[task]
+        edge = producer.first_edge
+        while edge and edge.consumer.task < inference.task_count:
+            consumer = edge.consumer.submission
+            found.producer, found.consumer = task, consumer.id
+            if edge.explicit:
+                found.kind = AFTER
+                found.producer_argument = found.consumer_argument = NO_ARGUMENT
+                _add(inference, found)
+            # Within a manual scope tensors order nothing, but the host's accesses still wait.
+            scope = consumer.manual_scope
+            if not (edge.explicit and scope and scope == producer.submission.manual_scope):
+                for argument in range(consumer.tensor_count):
+                    if find_reason(cpu.board, producer.submission, consumer, argument, found):
+                        _add(inference, found)
+            edge = edge.next
+
+
+@native
+def _add(inference: Inference, found: Dependency) -> None:
+    if inference.dependencies:
+        copy_record(inference.dependencies[inference.dependency_count], found)
+    inference.dependency_count += 1
+
+
+@native
+def find_reason(
+    board: Board, producer: Submission, consumer: Submission, argument: int, found: Dependency
+) -> bool:
+    """Whether this tensor of the consumer's makes it wait for the producer. If so, notes why."""
+    later = tensors_of(consumer)[argument]
+    found.kind, found.consumer_argument = _NO_REASON, argument
+    for index in range(producer.tensor_count):
+        kind = _reason(board, tensors_of(producer)[index], later)
+        if kind < found.kind:
+            found.kind, found.producer_argument = kind, index
+    return found.kind != _NO_REASON
+
+
+@native
+def _reason(board: Board, earlier: TensorArgument, later: TensorArgument) -> int:
+    if earlier.buffer != later.buffer or not kinds_conflict(claim_kind(earlier), claim_kind(later)):
+        return _NO_REASON
+    a, b, buffer = on_stack(Region), on_stack(Region), board.buffers[later.buffer]
+    if not (describe(a, earlier) and describe(b, later)):
+        return _NO_REASON
+    if not overlap(a, b):
+        describe_claim(a, earlier, buffer)
+        describe_claim(b, later, buffer)
+        return CACHE_LINE_SHARED if overlap(a, b) else _NO_REASON
+    if earlier.access & WRITES:
+        return READ_AFTER_WRITE if later.access & READS else WRITE_AFTER_WRITE
+    return WRITE_AFTER_READ if later.access & WRITES else SIGNAL
+
+
+@native
+def _tear_down(cpu: Aicpu, task_count: int, buffer_count: int) -> None:
+    for task in range(task_count):
+        node = cpu.tasks.nodes[task]
+        forget(cpu, node)
+        while node.first_edge:
+            edge = node.first_edge
+            node.first_edge = edge.next
+            free(address_of(edge))
+    for buffer in range(buffer_count):
+        grids = cpu.tasks.grids[buffer]
+        while grids.first:
+            grid = grids.first
+            grids.first = grid.next
+            free(address_of(grid))
+    _empty(cpu.entries)
+    _empty(cpu.spare_grids)
+    free(address_of(cpu.tasks.nodes))
+    free(address_of(cpu.tasks.grids))
+    free(address_of(cpu.buckets))
+    free(address_of(cpu))
+
+
+@native
+def _empty(pool: Pool) -> None:
+    while pool.free:
+        free(take(pool, 0))
