@@ -28,6 +28,7 @@ from runtime.settings import Chip, Settings, load_settings
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
+    from typing import SupportsIndex
 
     from numpy.typing import ArrayLike, DTypeLike
 
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from orchestrator.recording import Recorder
     from orchestrator.tracing.tracer import Tracer
 
-    Shape = int | Sequence[int]
+    Shape = SupportsIndex | Sequence[SupportsIndex]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +126,7 @@ class Device:
         return self._transfers.upload(array, caller())
 
     def zeros(self, shape: "Shape", dtype: "DTypeLike" = "float32") -> Tensor:
+        """A tensor of zeros."""
         return self._transfers.zeros(shape, dtype, caller())
 
     def empty(self, shape: "Shape", dtype: "DTypeLike" = "float32") -> Tensor:
@@ -254,6 +256,7 @@ class Device:
             self._tracer.note_error(error)
 
     def statistics(self) -> Statistics:
+        """A snapshot of the device's tasks, failures, memory and processes."""
         connection, board = self._connection, self._connection.board
         workers = range(board.workers if connection.state.open else 0)
         return Statistics(

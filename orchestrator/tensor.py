@@ -73,6 +73,7 @@ class Tensor:
         return Tensor(view, self._allocation)
 
     def transpose(self, *axes: Any) -> "Tensor":
+        """A view with its axes in this order, by default reversed."""
         try:
             return Tensor(self._view.transpose(*axes), self._allocation)
         except (TypeError, ValueError) as error:

@@ -1,6 +1,7 @@
 """The kernel compiler.
 
 statements, expressions   Python's syntax tree to the IR of `ir`, through a `builder`
+hints                     what a refusal suggests instead
 table, instructions/      what each operator and `pl.` name means, and its machine code
 cluster                   the FIFOs between the kernels of a MIX task
 broadcasting              what the elementwise instructions share

@@ -219,7 +219,9 @@ class Builder:
 
     def scalar(self, x: Any, what: str) -> Any:
         if not is_scalar(x):
-            raise self.error(f"{what} must be a number, not {describe(x)}.")
+            is_single = isinstance(x, ir.Tile) and x.shape == (1, 1)
+            hint = " Its element is `tile[0, 0]`." if is_single else ""
+            raise self.error(f"{what} must be a number, not {describe(x)}.{hint}")
         return x
 
     def convert(self, x: Any, dtype: DType, weak: bool = False) -> ir.Value:
@@ -272,7 +274,7 @@ class Builder:
             self._refuse_constant(number, I64)
         return int(number)
 
-    def static(self, x: Any, what: str) -> Any:
+    def static(self, x: Any, what: str, hint: str = "") -> Any:
         """The constant that `x` is. The kernel is specialised on the extents that this takes."""
         if isinstance(x, tuple):
             return tuple(self.static(item, what) for item in x)
@@ -282,7 +284,7 @@ class Builder:
         if number is None:
             raise self.error(
                 f"{what} must be known at compile time, and this is {describe(x)}. Work it out "
-                "from constants, `pl.Const` parameters and tensors' shapes."
+                f"from constants, `pl.Const` parameters and tensors' shapes.{hint}"
             )
         return number
 

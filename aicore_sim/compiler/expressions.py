@@ -11,6 +11,7 @@ import numpy as np
 
 from aicore_sim.compiler import ir, joins
 from aicore_sim.compiler.builder import Builder, describe, is_constant, is_scalar
+from aicore_sim.compiler.hints import instead_of
 from aicore_sim.compiler.surroundings import Surroundings, is_pure
 from aicore_sim.compiler.table import SPELLINGS
 from aicore_sim.lang import Func, Kernel
@@ -77,8 +78,10 @@ class ExpressionReader:
     def _refuse(self, node: ast.AST) -> None:
         raise self.unsupported(f"`{ast.unparse(node).splitlines()[0]}`")
 
-    def unsupported(self, what: str) -> CompileError:
-        return self.b.error(f"{what} is not part of the kernel language (see docs/kernels.md).")
+    def unsupported(self, what: str, hint: str = "") -> CompileError:
+        return self.b.error(
+            f"{what} is not part of the kernel language (see docs/kernels.md).{hint}"
+        )
 
     def follow(self, block: ir.Block, read: Callable[[], Any]) -> list[joins.Path]:
         """Read into a block. Returns the path out of its end, if control can get there."""
@@ -162,7 +165,10 @@ class ExpressionReader:
         if build := self.meaning(holder, node.attr):
             return build(self.b, holder)
         if not is_constant(holder) and not isinstance(holder, tuple):
-            raise self.b.error(f"{describe(holder)} has no attribute `{node.attr}` in a kernel.")
+            hint = instead_of(node.attr) if isinstance(holder, ir.Tile) else ""
+            raise self.b.error(
+                f"{describe(holder)} has no attribute `{node.attr}` in a kernel.{hint}"
+            )
         return self.surroundings.attribute(holder, node.attr)
 
     def _Tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
@@ -222,7 +228,10 @@ class ExpressionReader:
 
     def _Call(self, node: ast.Call) -> Any:
         function, name = self.read(node.func), ast.unparse(node.func)
+        if any(function is iterator for iterator in (enumerate, zip, reversed)):
+            raise self.unsupported(f"calling `{name}`", " Loop over `range(...)`, and index.")
         arguments = self._items(node.args)
+        hint = functools.partial(instead_of, name.rpartition(".")[2])
         if any(keyword.arg is None for keyword in node.keywords):
             raise self.unsupported("`**` in a call")
         keywords = {str(keyword.arg): self.read(keyword.value) for keyword in node.keywords}
@@ -237,6 +246,9 @@ class ExpressionReader:
             return self._convert(arguments[0], function)
         hashable = isinstance(function, Hashable) and not isinstance(function, tuple)
         build = SPELLINGS.get(function) if hashable else None
+        has_tile = any(isinstance(argument, ir.Tile) for argument in arguments)
+        if is_pure(function) and has_tile and (not build or function in (min, max)):
+            raise self.b.error(f"`{name}` does not take tiles.{hint()}")
         if is_pure(function) and (not build or is_constant(arguments)):
             arguments = self.b.static(arguments, f"an argument of `{name}`")
             keywords = {key: self.b.static(x, f"`{key}`") for key, x in keywords.items()}
@@ -251,7 +263,7 @@ class ExpressionReader:
                 f"a kernel cannot call `{name}`. It may call the `pl.` functions, and helpers "
                 "marked `@pl.func`."
             )
-        raise self.unsupported(f"calling `{name}`")
+        raise self.unsupported(f"calling `{name}`", hint())
 
     def _convert(self, x: Any, numpy_type: type) -> ir.Value:
         if isinstance(x, ir.Tile):

@@ -62,9 +62,11 @@ def join(b: Builder, values: Sequence[Any], reusable: Collection[Any] = ()) -> A
         fits = first in reusable and vars(first) == vars(joined)
         return first if fits else joined
     if other := [value for value in values if _form(value) != _form(first)]:
+        is_tile = [isinstance(value, ir.Tile) for value in (first, other[0])]
+        hint = " Start a tile with `pl.full`." if is_tile == [False, True] else ""
         return Unusable(
             f"is {describe(first)} on one path to this line and {describe(other[0])} on another. "
-            "It must have one type and shape on all of them."
+            f"It must have one type and shape on all of them.{hint}"
         )
     if all(isinstance(x, ir.Window) and x.buffer is first.buffer for x in values):
         offset = join(b, [window.offset for window in values], reusable)

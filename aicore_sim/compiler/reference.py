@@ -74,6 +74,7 @@ _CONCLUSION = """\
 | Instruction | In a kernel |
 |---|---|
 | TFILLPAD_INPLACE | `pl.fill_pad` reuses a tile that is not needed again, or writes to a buffer. |
+| Setting the valid region | `pl.with_valid(a, valid)` narrows it, and `pl.fill_pad` widens it. |
 | TSUBVIEW | A slice of a `pl.buffer`. |
 | TEXTRACT_FP, TINSERT_FP, TSTORE_FP | `pl.requantize`, with `pl.extract`, `pl.insert` or `pl.store`. |
 | TROWARGMAX and its kin, with the value | `pl.row_argmax` beside `pl.row_max`. |
@@ -117,11 +118,14 @@ def _row(instruction: Instruction, form: Form) -> str:
 
 
 def _details(forms: list[Form]) -> Iterator[str]:
-    """The docstrings that say more than a row of the table can."""
+    """The docstrings that say more than a row of the table can, or have optional parameters."""
     for name in dict.fromkeys(n for form in forms for n in re.findall(r"pl\.(\w+)", form.usage)):
         function = getattr(pl, name)
-        if "\n" in (text := inspect.getdoc(function) or ""):
-            parameters = inspect.signature(function).parameters.values()
+        text, parameters = (
+            inspect.getdoc(function) or "",
+            inspect.signature(function).parameters.values(),
+        )
+        if "\n" in text or function.__defaults__:
             plain = (str(each.replace(annotation=each.empty)) for each in parameters)
             yield f"- `pl.{name}({', '.join(plain)})`: {' '.join(text.split())}"
 

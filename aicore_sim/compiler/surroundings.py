@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from aicore_sim import lang as pl
 from aicore_sim.compiled import Capture
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import BY_NAME
+from aicore_sim.compiler.hints import instead_of
 from aicore_sim.lang.definitions import Definition
 
 _LIBRARIES = ("aicore_sim", "numpy", "ml_dtypes", "math", "builtins")
@@ -82,7 +84,8 @@ class Surroundings:
         try:
             value = getattr(holder, name)
         except Exception as error:
-            raise self._b.error(f"cannot read `.{name}` of {describe(holder)}: {error}") from None
+            cause = f"there is no `pl.{name}`.{instead_of(name)}" if holder is pl else error
+            raise self._b.error(f"cannot read `.{name}` of {describe(holder)}: {cause}") from None
         owner = holder if isinstance(holder, types.ModuleType | type) else type(holder)
         if isinstance(holder, tuple) or _library_of(owner) in _LIBRARIES:
             return self.constant(value, name)

@@ -1,14 +1,17 @@
 """Computing with each element of a tile. Most of these take scalars too."""
 
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
-from aicore_sim.lang.values import Tile, outside_kernel
+import numpy as np
 
-Operand = TypeVar("Operand", Tile, float)
+from aicore_sim.lang.values import Scalar, Tile, outside_kernel
+
+Operand = TypeVar("Operand", Tile, float, np.floating)
+Unchanged = TypeVar("Unchanged", bound=Tile | Scalar)
 Rounding: TypeAlias = Literal["rint", "round", "floor", "ceil", "trunc", "odd"]
 
 
-def abs(x: Operand) -> Operand:
+def abs(x: Unchanged) -> Unchanged:
     """The magnitude of each element."""
     raise outside_kernel("pl.abs")
 
@@ -23,24 +26,30 @@ def sqrt(x: Operand) -> Operand:
     raise outside_kernel("pl.sqrt")
 
 
-def maximum(a: Tile | float, b: Tile | float) -> Any:
+def maximum(a: Tile | Scalar, b: Tile | Scalar) -> Any:
     """The larger of each pair. A number beats NaN, and +0 beats -0."""
     raise outside_kernel("pl.maximum")
 
 
-def minimum(a: Tile | float, b: Tile | float) -> Any:
+def minimum(a: Tile | Scalar, b: Tile | Scalar) -> Any:
     """The smaller of each pair. A number beats NaN, and -0 beats +0."""
     raise outside_kernel("pl.minimum")
 
 
-def select(comparison: Tile | bool, if_true: Tile | float, if_false: Tile | float) -> Any:
+def select(comparison: Tile | bool, if_true: Tile | Scalar, if_false: Tile | Scalar) -> Any:
     """`if_true` where the comparison holds, and `if_false` elsewhere."""
     raise outside_kernel("pl.select")
 
 
+@overload
 def cast(
-    tile: Operand, dtype: Any, mode: Rounding | None = None, saturate: bool | None = None
-) -> Operand:
+    tile: Tile, dtype: Any, mode: Rounding | None = ..., saturate: bool | None = ...
+) -> Tile: ...
+@overload
+def cast(
+    tile: Scalar, dtype: Any, mode: Rounding | None = ..., saturate: bool | None = ...
+) -> Any: ...
+def cast(tile: Any, dtype: Any, mode: Rounding | None = None, saturate: bool | None = None) -> Any:
     """Convert each element.
 
     `mode` defaults to "trunc" from a float to an integer, and else to "rint" (ties to even);
@@ -66,42 +75,42 @@ def reciprocal(x: Operand) -> Operand:
     raise outside_kernel("pl.reciprocal")
 
 
-def relu(x: Operand) -> Operand:
+def relu(x: Unchanged) -> Unchanged:
     """The larger of each element and zero. NaN gives zero."""
     raise outside_kernel("pl.relu")
 
 
-def leaky_relu(x: Tile | float, slope: Tile | float) -> Any:
+def leaky_relu(x: Tile | Scalar, slope: Tile | Scalar) -> Any:
     """`x` where it is positive, else `x * slope`."""
     raise outside_kernel("pl.leaky_relu")
 
 
-def power(a: Tile | float, b: Tile | float) -> Any:
+def power(a: Tile | Scalar, b: Tile | Scalar) -> Any:
     """Floats `a` to the power `b`, with C's rules for signs, zeros and infinities."""
     raise outside_kernel("pl.power")
 
 
-def fmod(a: Tile | float, b: Tile | float) -> Any:
+def fmod(a: Tile | Scalar, b: Tile | Scalar) -> Any:
     """The remainder with the sign of `a`, where `a % b` has the sign of `b`."""
     raise outside_kernel("pl.fmod")
 
 
-def exp_diff(a: Tile, b: Tile | float) -> Tile:
+def exp_diff(a: Tile, b: Tile | Scalar) -> Tile:
     """`exp(a - b)`: one instruction if `b` is a single column or row, as in a softmax."""
     raise outside_kernel("pl.exp_diff")
 
 
-def add_add(a: Tile, b: Tile | float, c: Tile) -> Tile:
+def add_add(a: Tile, b: Tile | Scalar, c: Tile) -> Tile:
     """`a + b + c` in one instruction."""
     raise outside_kernel("pl.add_add")
 
 
-def sub_add(a: Tile, b: Tile | float, c: Tile) -> Tile:
+def sub_add(a: Tile, b: Tile | Scalar, c: Tile) -> Tile:
     """`a - b + c` in one instruction."""
     raise outside_kernel("pl.sub_add")
 
 
-def axpy(alpha: float, x: Tile, y: Tile) -> Tile:
+def axpy(alpha: Scalar, x: Tile, y: Tile) -> Tile:
     """`alpha * x + y` in one instruction."""
     raise outside_kernel("pl.axpy")
 
@@ -126,7 +135,7 @@ def sub_relu(a: Tile, b: Tile) -> Tile:
     raise outside_kernel("pl.sub_relu")
 
 
-def fma(a: Tile | float, b: Tile | float, c: Tile | float) -> Any:
+def fma(a: Tile | Scalar, b: Tile | Scalar, c: Tile | Scalar) -> Any:
     """`a * b + c`, with the product not rounded if the host has a fused multiply-add."""
     raise outside_kernel("pl.fma")
 
@@ -141,12 +150,12 @@ def sub_relu_cast(a: Tile, b: Tile, dtype: Any) -> Tile:
     raise outside_kernel("pl.sub_relu_cast")
 
 
-def add_dequantize_relu(a: Tile, b: Tile, scale: Tile | float) -> Tile:
+def add_dequantize_relu(a: Tile, b: Tile, scale: Tile | Scalar) -> Tile:
     """`relu((a + b) * scale)` of int32 tiles, as float16."""
     raise outside_kernel("pl.add_dequantize_relu")
 
 
-def quantize(x: Tile, scale: Tile | float, offset: Tile | float = 0, dtype: Any = "int8") -> Tile:
+def quantize(x: Tile, scale: Tile | Scalar, offset: Tile | Scalar = 0, dtype: Any = "int8") -> Tile:
     """`x / scale` rounded to even, plus `offset`, clamped to int8 or uint8.
 
     `scale` and `offset` are float32, and may be a column, to give each row its own.
@@ -154,6 +163,6 @@ def quantize(x: Tile, scale: Tile | float, offset: Tile | float = 0, dtype: Any 
     raise outside_kernel("pl.quantize")
 
 
-def dequantize(x: Tile, scale: Tile | float, offset: Tile | float = 0) -> Tile:
+def dequantize(x: Tile, scale: Tile | Scalar, offset: Tile | Scalar = 0) -> Tile:
     """`(x - offset) * scale` as float32: the inverse of `quantize`."""
     raise outside_kernel("pl.dequantize")

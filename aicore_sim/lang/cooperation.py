@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from aicore_sim.compiled import TENSOR_KINDS, Parameter
 from aicore_sim.lang.definitions import Definition, Kernel
-from aicore_sim.lang.values import Extents, Tensor, Tile, outside_kernel
+from aicore_sim.lang.values import Extents, Integer, Tensor, Tile, outside_kernel
 from runtime.dtypes import DTYPE_CODES, as_dtype
 from runtime.errors import CompileError, SourceLine
 
@@ -141,16 +141,16 @@ class Fifo:
         raise outside_kernel("Fifo.pop")
 
 
-def peer(t: Tensor, rank: int) -> Tensor:
+def peer(t: Tensor, rank: Integer) -> Tensor:
     """The same part of a group's window, in the copy that this rank has."""
     raise outside_kernel("pl.peer")
 
 
-def notify(t: Tensor, index: Extents, value: int = 1) -> None:
+def notify(t: Tensor, index: Extents, value: Integer = 1) -> None:
     """Add to the int32 counter `t[index]`. Whoever waits for that sees what was stored before."""
     raise outside_kernel("pl.notify")
 
 
-def wait(t: Tensor, index: Extents, at_least: int) -> None:
+def wait(t: Tensor, index: Extents, at_least: Integer) -> None:
     """Block until the int32 counter `t[index]`, on this chip, is at least this."""
     raise outside_kernel("pl.wait")

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, TypeAlias
 
-from aicore_sim.lang.values import Extents, Tile, outside_kernel
+from aicore_sim.lang.values import Extents, Scalar, Tile, outside_kernel
 
 Pattern: TypeAlias = Literal["P0101", "P1010", "P0001", "P0010", "P0100", "P1000", "P1111"]
 
@@ -67,7 +67,7 @@ def with_valid(tile: Tile, valid: Extents) -> Tile:
 
 
 def fill_pad(
-    tile: Tile, value: float | Literal["zero", "max", "min"] = 0, shape: Extents | None = None
+    tile: Tile, value: Scalar | Literal["zero", "max", "min"] = 0, shape: Extents | None = None
 ) -> Tile:
     """The valid region with `value` around it, all valid, and grown to `shape` if that is given.
 

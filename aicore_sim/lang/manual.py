@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from aicore_sim.lang.values import Extents, Pipe, Tensor, outside_kernel
+from aicore_sim.lang.values import Extents, Integer, Pipe, Tensor, outside_kernel
 
 
 def buffer(
@@ -20,12 +20,12 @@ def buffer(
     raise outside_kernel("pl.buffer")
 
 
-def set_flag(src: Pipe, dst: Pipe, id: int) -> None:
+def set_flag(src: Pipe, dst: Pipe, id: Integer) -> None:
     """Set the flag (src, dst, id) once the earlier work of `src` is done. Ids are 0 to 7."""
     raise outside_kernel("pl.set_flag")
 
 
-def wait_flag(src: Pipe, dst: Pipe, id: int) -> None:
+def wait_flag(src: Pipe, dst: Pipe, id: Integer) -> None:
     """Hold the later work of `dst` until the flag (src, dst, id) is set, and clear it."""
     raise outside_kernel("pl.wait_flag")
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from aicore_sim.lang.values import Extents, Tensor, Tile, outside_kernel
+from aicore_sim.lang.values import Extents, Scalar, Tensor, Tile, outside_kernel
 
 
 def load(
@@ -10,7 +10,7 @@ def load(
     at: Extents | None = None,
     shape: Extents | None = None,
     valid: Extents | None = None,
-    pad: float | Literal["zero", "max", "min"] | None = None,
+    pad: Scalar | Literal["zero", "max", "min"] | None = None,
 ) -> Tile:
     """Copy a tile from the last two axes of `t`. A 1-D tensor gives one row.
 

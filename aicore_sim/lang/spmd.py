@@ -9,16 +9,22 @@ class Position:
     def __init__(self, name: str) -> None:
         self.name = name
 
+    def __repr__(self) -> str:
+        return f"pl.{self.name}"
+
     @property
     def x(self) -> int:
+        """Along the first axis, which is the only one of a tile kernel."""
         raise outside_kernel(f"pl.{self.name}.x")
 
     @property
     def y(self) -> int:
+        """Along the second axis."""
         raise outside_kernel(f"pl.{self.name}.y")
 
     @property
     def z(self) -> int:
+        """Along the third axis."""
         raise outside_kernel(f"pl.{self.name}.z")
 
 

@@ -8,7 +8,12 @@ import numpy as np
 from runtime.errors import UsageError
 
 Const: TypeAlias = Annotated[Any, "a number, string, tuple or dtype, fixed at compile time"]
-Extents: TypeAlias = int | tuple[int, ...]
+"""Annotates a parameter that is fixed at compile time: a number, string, dtype, None or tuple."""
+
+# Kernels write typed numbers as numpy's, such as `np.uint32(x)`.
+Integer: TypeAlias = int | np.integer
+Scalar: TypeAlias = float | np.integer | np.floating
+Extents: TypeAlias = Integer | tuple[Integer, ...]
 
 
 class Pipe(enum.Enum):
@@ -65,12 +70,15 @@ class Tile:
         def __getitem__(self, index: Any) -> Any: ...
         def __setitem__(self, index: Any, value: Any) -> None: ...  # if it is part of a buffer
         def __neg__(self) -> "Tile": ...
-        def __add__(self, other: "Tile | float") -> "Tile": ...
+        def __add__(self, other: "Tile | Scalar") -> "Tile": ...
+        def __eq__(self, other: "Tile | Scalar") -> "Tile": ...  # type: ignore[override]
+        def __ne__(self, other: "Tile | Scalar") -> "Tile": ...  # type: ignore[override]
 
-        __invert__ = __abs__ = __neg__
+        __invert__ = __abs__ = __pos__ = __neg__
         __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __add__
         __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __add__
         __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __matmul__ = __add__
+        __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = __rpow__ = __add__
         __lt__ = __le__ = __gt__ = __ge__ = __add__
 
 

@@ -5,9 +5,9 @@ A `mask` is for code ported from CUDA: it must have the bit of the lane that pas
 
 from typing import Any, TypeVar
 
-from aicore_sim.lang.values import outside_kernel
+from aicore_sim.lang.values import Integer, Scalar, outside_kernel
 
-Number = TypeVar("Number", int, float)
+Number = TypeVar("Number", bound=Scalar)
 
 
 class WarpValue:
@@ -27,7 +27,7 @@ lane_id: Any = WarpValue("lane_id")
 """This thread's place in its warp."""
 
 
-def ballot(predicate: Any, mask: int | None = None) -> int:
+def ballot(predicate: Any, mask: Integer | None = None) -> int:
     """`warp_size` unsigned bits, with bit n set if lane n's predicate holds."""
     raise outside_kernel("pl.ballot")
 
@@ -37,34 +37,40 @@ def activemask() -> int:
     raise outside_kernel("pl.activemask")
 
 
-def any(predicate: Any, mask: int | None = None) -> bool:
+def any(predicate: Any, mask: Integer | None = None) -> bool:
     """Whether the predicate holds in some lane."""
     raise outside_kernel("pl.any")
 
 
-def all(predicate: Any, mask: int | None = None) -> bool:
+def all(predicate: Any, mask: Integer | None = None) -> bool:
     """Whether the predicate holds in every lane."""
     raise outside_kernel("pl.all")
 
 
-def shfl(value: Number, lane: int, width: int | None = None, mask: int | None = None) -> Number:
+def shfl(
+    value: Number, lane: Integer, width: int | None = None, mask: Integer | None = None
+) -> Number:
     """The value of that lane of this one's group of `width`, by default the warp."""
     raise outside_kernel("pl.shfl")
 
 
-def shfl_up(value: Number, delta: int, width: int | None = None, mask: int | None = None) -> Number:
+def shfl_up(
+    value: Number, delta: Integer, width: int | None = None, mask: Integer | None = None
+) -> Number:
     """The value of the lane `delta` lower, or this lane's if that is outside the group."""
     raise outside_kernel("pl.shfl_up")
 
 
 def shfl_down(
-    value: Number, delta: int, width: int | None = None, mask: int | None = None
+    value: Number, delta: Integer, width: int | None = None, mask: Integer | None = None
 ) -> Number:
     """The value of the lane `delta` higher, or this lane's if that is outside the group."""
     raise outside_kernel("pl.shfl_down")
 
 
-def shfl_xor(value: Number, bits: int, width: int | None = None, mask: int | None = None) -> Number:
+def shfl_xor(
+    value: Number, bits: Integer, width: int | None = None, mask: Integer | None = None
+) -> Number:
     """The value of lane `lane_id ^ bits`, or this lane's if that is in a higher group."""
     raise outside_kernel("pl.shfl_xor")
 
@@ -109,16 +115,16 @@ def lanemask_ge() -> int:
     raise outside_kernel("pl.lanemask_ge")
 
 
-def popc(x: int) -> int:
+def popc(x: Integer) -> int:
     """The number of set bits."""
     raise outside_kernel("pl.popc")
 
 
-def clz(x: int) -> int:
+def clz(x: Integer) -> int:
     """The number of zero bits above the highest set one, within the type's width."""
     raise outside_kernel("pl.clz")
 
 
-def ffs(x: int) -> int:
+def ffs(x: Integer) -> int:
     """The position of the lowest set bit, from 1; or 0 if none is set."""
     raise outside_kernel("pl.ffs")

@@ -188,7 +188,8 @@ def _window(b: Builder, tile: ir.Tile, axis: int, item: Any) -> tuple[ir.Index, 
         start, length, step = slice_bounds(b, item, size)
     else:
         start, length, step = wrapped_index(b, item, size), 1, 1
-    length = b.static(length, "the length of a tile's slice")
+    hint = " To keep a run-time number of rows or columns, use `pl.with_valid`."
+    length = b.static(length, "the length of a tile's slice", hint)
     inside = 0 <= length <= size and b.below(start, size - length + 1)
     what = f"{('rows', 'columns')[axis]} {{}}:{{}} are outside the tile, which has {size}."
     b.check(inside, "out-of-bounds", what, start, b.add(start, length))

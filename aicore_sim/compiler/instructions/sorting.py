@@ -121,7 +121,10 @@ TMRGSORT_BLOCKS = _entry(
 
 def _require_multiple(b: Builder, tile: ir.Tile, unit: int, what: str) -> None:
     if tile.shape[1] % unit:
-        raise b.error(f"{what} takes {unit} columns, so {describe(tile)} holds no whole number.")
+        raise b.error(
+            f"{what} takes {unit} columns, and {describe(tile)} does not have a multiple of that. "
+            'Widen it with `pl.fill_pad(tile, "min", shape)` before sorting.'
+        )
     whole = b.apply(operator.eq, b.apply(operator.mod, tile.valid[1], unit), 0)
     template = f"{what} takes {unit} columns, and {{}} are valid. Pad with `pl.fill_pad`."
     b.check(whole, "out-of-bounds", template, tile.valid[1])
