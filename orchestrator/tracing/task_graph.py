@@ -167,7 +167,9 @@ class TaskGraph:
         """Each task's number in a list of names, and that list."""
         accesses = np.append(self.arguments["access"], 0)[self.first_argument[:-1]]
         numbers, firsts = distinct(self.callables, accesses * (self.callables == HOST_ACCESS))
-        return numbers, [self.name_of(task) for task in firsts]
+        names: dict[str, int] = {}  # a kernel's variants share theirs
+        merged = [names.setdefault(self.name_of(task), len(names)) for task in firsts]
+        return np.array(merged, np.int64)[numbers], list(names)
 
     @functools.cached_property
     def argument_names(self) -> tuple[np.ndarray, list[str]]:

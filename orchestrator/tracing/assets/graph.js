@@ -1,6 +1,6 @@
 // The graph, left to right. Of a large one, it draws the tasks around the selected one.
 
-const MOST_NODES = 48, MOST_NEIGHBOURS = 8;
+const MOST_NODES = 32, MOST_NEIGHBOURS = 8, MOST_STEPS = 4;
 const NODE = { width: 116, height: 24, across: 146, down: 32 };
 
 // The ends of these edges, a few at most, those on the critical path first.
@@ -12,13 +12,15 @@ function someEnds(edges, ends) {
 
 function tasksToDraw() {
   if (taskCount <= MOST_NODES) return [...Array(taskCount).keys()];
-  const chosen = new Set([selected]);
-  for (const task of chosen) { // a set's loop also visits what is added meanwhile
+  const chosen = new Map([[selected, 0]]);
+  for (const [task, steps] of chosen) { // a map's loop also visits what is added meanwhile
+    if (steps === MOST_STEPS) break;
+    if (steps && edgesInto(task).length + edgesFrom(task).length > 64) continue; // a hub leads everywhere
     for (const other of [...someEnds(edgesInto(task), run.edgeFrom), ...someEnds(edgesFrom(task), run.edgeTo)]) {
-      if (chosen.size < MOST_NODES) chosen.add(other);
+      if (chosen.size < MOST_NODES && !chosen.has(other)) chosen.set(other, steps + 1);
     }
   }
-  return [...chosen].sort((a, b) => a - b);
+  return [...chosen.keys()].sort((a, b) => a - b);
 }
 
 // A task stands right of its producers, and then as near to its consumers as it can.
@@ -36,9 +38,10 @@ function layOut(tasks) {
   for (const node of [...nodes.values()].reverse()) {
     if (node.consumers.length) node.column = Math.min(...node.consumers.map((next) => next.column)) - 1;
   }
+  // From the right, so that a chain which feeds a task lies in one row.
   const taken = new Set();
-  for (const node of nodes.values()) {
-    const rows = [...node.producers.keys()].map((producer) => producer.row);
+  for (const node of [...nodes.values()].sort((a, b) => b.column - a.column)) {
+    const rows = node.consumers.filter((next) => next.column === node.column + 1).map((next) => next.row);
     node.row = rows.length ? Math.min(...rows) : 0;
     while (taken.has(`${node.column} ${node.row}`)) node.row++;
     taken.add(`${node.column} ${node.row}`);
@@ -63,10 +66,11 @@ function edgeShape(from, to, edge) {
     ? `C${x1 + gap / 2} ${y1} ${x1 + gap / 2} ${between} ${x1 + gap} ${between} H${x2 - gap} C${x2 - gap / 2} ${between}`
     : `C${x1 + gap / 2} ${y1}`;
   const isCritical = critical.has[run.edgeTo[edge]] && critical.before[run.edgeTo[edge]] === run.edgeFrom[edge];
+  const isOwn = run.edgeFrom[edge] === selected || run.edgeTo[edge] === selected;
   const kind = run.kinds[run.edgeKind[edge]];
   return shape("path", {
     d: `M${x1} ${y1} ${way} ${x2 - gap / 2} ${y2} ${x2} ${y2} m-5 -3 l5 3 l-5 3`,
-    class: `${isCritical ? "critical" : ""} ${kind === "read-after-write" ? "" : "not-data"}`,
+    class: `${isCritical ? "critical" : isOwn ? "own" : ""} ${kind === "read-after-write" ? "" : "not-data"}`,
   }, shape("title", {}, kind));
 }
 
@@ -101,7 +105,7 @@ function drawGraph() {
 function showCriticalPath() {
   const { tasks, time } = critical, times = new Map();
   for (const task of tasks) times.set(run.taskName[task], (times.get(run.taskName[task]) ?? 0) + durationOf(task));
-  const shares = [...times].filter(([, t]) => t).sort((a, b) => b[1] - a[1]).slice(0, 4)
+  const shares = [...times].filter(([, t]) => t > time / 200).sort((a, b) => b[1] - a[1]).slice(0, 4)
     .map(([name, t]) => `${run.names[name]} ${Math.round((100 * t) / time)}%`);
   byId("critical").append(
     element("b", "Critical path: "),

@@ -151,9 +151,8 @@ function showLegend() {
     Object.assign(swatch.style, { background: colour, height: `${height}px` });
     return element("span", swatch, text);
   };
-  const names = new Map();
-  run.runTask.forEach((task) => names.set(`${run.names[run.taskName[task]]}`, run.taskName[task]));
-  byId("legend").append(...[...names].slice(0, 16).map(([text, name]) => entry(colourOfName(name), text)),
+  const names = [...new Set(run.runTask.map((task) => run.taskName[task]))].sort((a, b) => a - b);
+  byId("legend").append(...names.slice(0, 16).map((name) => entry(colourOfName(name), run.names[name])),
     entry(FAILED, "failed"), entry("#d9480f", "critical path", 3), entry("#5b6472", "submits", 3));
 }
 
