@@ -38,6 +38,8 @@ _SOURCES = (
     "orchestrator/launch/cpython.py",
     "orchestrator/launch/journalling.py",
     "orchestrator/launch/layouts.py",
+    "orchestrator/tracing/formatting.py",
+    "orchestrator/tracing/layouts.py",
 )
 
 

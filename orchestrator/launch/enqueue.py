@@ -19,6 +19,7 @@ from orchestrator.launch.layouts import (
     LaunchState,
     Variant,
 )
+from orchestrator.tracing import formatting  # noqa: F401  (for its export)
 from runtime.board import (
     BUFFER_INDEX_BITS,
     MAX_AFTER,

@@ -31,11 +31,6 @@ def gather(records: np.ndarray, offsets: np.ndarray, layout: Any) -> np.ndarray:
     return gathered
 
 
-def pick(texts: list[str], numbers: np.ndarray) -> list[str]:
-    picked: list[str] = np.array(texts, object)[numbers].tolist()
-    return picked
-
-
 @functools.cache
 def _aicpu_code() -> LoadedObject:
     return LoadedObject(native_code().aicpu)

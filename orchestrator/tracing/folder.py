@@ -42,7 +42,7 @@ def free_name(folder: str, name: str) -> str:
     return next(name for name, path in paths if not os.path.lexists(path) or _is_ours(path))
 
 
-def write(folder: str, name: str, pieces: Iterable[bytes]) -> str:
+def write(folder: str, name: str, pieces: Iterable[bytes | memoryview]) -> str:
     """Returns the file's path. It appears whole, or not at all."""
     unfinished = os.path.join(folder, f".{name}.{os.urandom(6).hex()}")
     try:

@@ -1,15 +1,15 @@
 """The task graph as JSON, an item to a line. It has no times, so two runs can be compared."""
 
-import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from orchestrator.call_site import source_of
-from orchestrator.tracing.columns import distinct, pick
+from orchestrator.tracing.columns import distinct
 from orchestrator.tracing.folder import JSON_MARK
 from orchestrator.tracing.regions import Regions
+from orchestrator.tracing.rows import Column, Texts, json_list, pick, rows, rows_as_texts, whole
 from orchestrator.tracing.task_graph import TaskGraph
 from runtime.board import READS, WRITES
 from runtime.errors import SourceLine
@@ -19,9 +19,8 @@ VERSION = 1
 DIRECTIONS = {READS: "in", WRITES: "out", READS | WRITES: "inout"}
 
 
-def graph_json(graph: TaskGraph, regions: Regions) -> Iterator[str]:
-    """Items are put together from pieces that `json` has quoted: that is several times quicker."""
-    yield f'{JSON_MARK}, "version": {VERSION}, "dropped": {json.dumps(graph.dropped)}'
+def graph_json(graph: TaskGraph, regions: Regions) -> Iterator[bytes | memoryview]:
+    yield f'{JSON_MARK}, "version": {VERSION}, "dropped": {json.dumps(graph.dropped)}'.encode()
     yield from json_list("tensors", _tensors(graph))
     yield from json_list("tasks", _tasks(graph, regions))
     yield from json_list("edges", _edges(graph, regions))
@@ -29,18 +28,8 @@ def graph_json(graph: TaskGraph, regions: Regions) -> Iterator[str]:
         each._asdict() | {"earlier": _place(each.earlier), "later": _place(each.later)}
         for each in graph.missed
     )
-    yield from json_list("missed_by_simpler", map(json.dumps, missed))
-    yield "}\n"
-
-
-def json_list(key: str, items: Iterable[str]) -> Iterator[str]:
-    """A further member of an object, in pieces of a bounded size."""
-    yield f',\n"{key}": ['
-    remaining, separator = iter(items), "\n"
-    while piece := list(itertools.islice(remaining, 4096)):
-        yield separator + ",\n".join(piece)
-        separator = ",\n"
-    yield "\n]"
+    yield from json_list("missed_by_simpler", (f",\n{json.dumps(x)}".encode() for x in missed))
+    yield b"}\n"
 
 
 def _members(**values: object) -> str:
@@ -51,7 +40,7 @@ def _place(line: SourceLine) -> str:
     return f"{line.file}:{line.line}"
 
 
-def _tensors(graph: TaskGraph) -> Iterator[str]:
+def _tensors(graph: TaskGraph) -> Iterator[np.ndarray]:
     journal = graph.journal
     texts = [
         _members(
@@ -62,24 +51,20 @@ def _tensors(graph: TaskGraph) -> Iterator[str]:
         )
         for each in journal.descriptions
     ]
-    rests = pick(texts, journal.tensor_descriptions)
-    return (f'{{"id": {number}, {rest}}}' for number, rest in enumerate(rests))
+    numbers = journal.tensor_descriptions
+    return rows(',\n{"id": ', whole(np.arange(len(numbers))), ", ", pick(texts, numbers), "}")
 
 
-def _tasks(graph: TaskGraph, regions: Regions) -> Iterator[str]:
+def _tasks(graph: TaskGraph, regions: Regions) -> Iterator[np.ndarray]:
     numbers, names = graph.argument_names
     directions = graph.arguments["access"] & (READS | WRITES)
     kinds, firsts = distinct(numbers, directions)
     heads = [_members(name=names[numbers[n]], direction=DIRECTIONS[directions[n]]) for n in firsts]
-    arguments = [
-        f'{{{head}, "tensor": {tensor}, "region": "{region}"}}'
-        for head, tensor, region in zip(
-            pick(heads, kinds),
-            graph.arguments["buffer"].tolist(),
-            pick(regions.texts, regions.of_arguments),
-            strict=True,
-        )
-    ]
+    arguments = rows_as_texts(
+        *(pick(["{", ", {"], graph.positions > 0), pick(heads, kinds)),
+        *(', "tensor": ', whole(graph.arguments["buffer"])),
+        *(', "region": "', pick(regions.texts, regions.of_arguments), '"}'),
+    )
     name_numbers, task_names = graph.names
     blocks = graph.submissions["blocks"]
     kinds, firsts = distinct(name_numbers, graph.site_numbers, blocks)
@@ -92,32 +77,31 @@ def _tasks(graph: TaskGraph, regions: Regions) -> Iterator[str]:
         )
         for task in firsts
     ]
-    starts = graph.first_argument.tolist()
-    for task, (head, replay) in enumerate(
-        zip(pick(heads, kinds), graph.replays.tolist(), strict=True)
-    ):
-        yield (
-            f'{{"id": {task}, {head}, "replay": {replay if replay >= 0 else "null"}, '
-            f'"arguments": [{", ".join(arguments[starts[task] : starts[task + 1]])}]}}'
-        )
+    ids, of_tasks = np.arange(graph.count), arguments.starts[graph.first_argument]
+    return rows(
+        *(',\n{"id": ', whole(ids), ", ", pick(heads, kinds)),
+        *(', "replay": ', _number_or_null(graph.replays)),
+        *(', "arguments": [', pick(Texts(arguments.content, of_tasks), ids), "]}"),
+    )
 
 
-def _edges(graph: TaskGraph, regions: Regions) -> Iterator[str]:
+def _edges(graph: TaskGraph, regions: Regions) -> Iterator[np.ndarray]:
     edges, (numbers, names) = graph.edges, graph.argument_names
     earlier, later = (graph.arguments_of(edges, end) for end in ("producer", "consumer"))
-    quoted, numbers = [*map(json.dumps, names), "null"], np.append(numbers, -1)
-    return (
-        f'{{"from": {producer}, "to": {consumer}, "kind": "{kind}", '
-        f'"tensor": {tensor if tensor >= 0 else "null"}, "region": {region}, '
-        f'"from_argument": {source}, "to_argument": {target}}}'
-        for producer, consumer, kind, tensor, region, source, target in zip(
-            edges["producer"].tolist(),
-            edges["consumer"].tolist(),
-            pick(list(EDGE_KINDS), edges["kind"]),
-            np.append(graph.arguments["buffer"], -1)[later].tolist(),
-            pick([*(f'"{text}"' for text in regions.texts), "null"], regions.of_edges),
-            pick(quoted, numbers[earlier]),
-            pick(quoted, numbers[later]),
-            strict=True,
-        )
+    quoted, numbers = ["null", *map(json.dumps, names)], np.append(numbers + 1, 0)
+    places = ["null", *(f'"{text}"' for text in regions.texts)]
+    return rows(
+        *(',\n{"from": ', whole(edges["producer"]), ', "to": ', whole(edges["consumer"])),
+        *(', "kind": "', pick(EDGE_KINDS, edges["kind"])),
+        *('", "tensor": ', _number_or_null(np.append(graph.arguments["buffer"], -1)[later])),
+        *(', "region": ', pick(places, regions.of_edges + 1)),
+        *(', "from_argument": ', pick(quoted, numbers[earlier])),
+        *(', "to_argument": ', pick(quoted, numbers[later]), "}"),
     )
+
+
+def _number_or_null(values: np.ndarray) -> Column:
+    """-1 is null."""
+    numbers = rows_as_texts(whole(np.arange(values.max(initial=0) + 1)))
+    content = np.append(np.frombuffer(b"null", np.uint8), numbers.content)
+    return pick(Texts(content, np.append(0, numbers.starts + len("null"))), values + 1)

@@ -2,7 +2,6 @@
 
 import os
 import traceback
-from collections.abc import Iterable
 
 from orchestrator.activity import INTERRUPTED, describe_activity
 from orchestrator.call_site import users_frames
@@ -95,14 +94,12 @@ class Tracer:
             title = f"{connection.settings.chip.name}, device {connection.settings.id}"
             title += f", rank {connection.rank}" * (len(pages) > 1)
             problems = self._problems(rank, timeline)
-            path = self._save(page, page_html(title, graph, regions, timeline, problems, pages))
+            html = page_html(title, graph, regions, timeline, problems, pages)
+            path = folder.write(self._folder, page, map(str.encode, html))
             self.page = self.page or path
-            self._save(f"graph{suffix}.json", graph_json(graph, regions))
+            folder.write(self._folder, f"graph{suffix}.json", graph_json(graph, regions))
             devices.append((title, graph, timeline))
-        self._save("perfetto.json", perfetto_json(devices))
-
-    def _save(self, name: str, pieces: Iterable[str]) -> str:
-        return folder.write(self._folder, name, map(str.encode, pieces))
+        folder.write(self._folder, "perfetto.json", perfetto_json(devices))
 
     def _problems(self, rank: _Rank, timeline: Timeline) -> list[Problem]:
         tasks = timeline.failed_tasks
