@@ -265,7 +265,7 @@ class Device:
             failures=board.failure_count,
             edges=board.edge_count,
             gm_bytes=self._storage.used_bytes,
-            scope_depth=self._storage.depth,
+            scope_depth=self._storage.innermost().depth,
             scope_bytes=self._storage.scope_bytes,
             peers=tuple(peer.statistics() for peer in self._peers),
             aicpu_pid=board.aicpu_pid,

@@ -20,7 +20,7 @@ from orchestrator.call_site import CallSite, caller, source_of
 from orchestrator.launch.arguments import check_tensor
 from orchestrator.launch.launcher import Launcher, Task
 from orchestrator.launch.variants import Command
-from orchestrator.storage import Allocation
+from orchestrator.storage import Allocation, Storage
 from orchestrator.tensor import Tensor
 from orchestrator.transfer import Transfers
 from runtime.board import (
@@ -80,8 +80,11 @@ class _Plan(NamedTuple):
 class Graph:
     """What `with dev.record() as graph:` recorded."""
 
-    def __init__(self, transfers: Transfers, launcher: Launcher, discarded: deque[Tensor]) -> None:
-        self._transfers, self._launcher, self._discarded = transfers, launcher, discarded
+    def __init__(
+        self, transfers: Transfers, storage: Storage, launcher: Launcher, discarded: deque[Tensor]
+    ) -> None:
+        self._transfers, self._storage = transfers, storage
+        self._launcher, self._discarded = launcher, discarded
         self._records: Tensor | None = None
         self._plans: dict[tuple[tuple[int, _Layout], ...], _Plan] = {}
         self._unswapped: Tensor | None = None
@@ -108,7 +111,7 @@ class Graph:
         try:
             if self._records is None:
                 raise invalid_args("the graph's `with dev.record()` block has not finished")
-            if self._launcher.recording or connection.state.manual_scope:
+            if self._launcher.recording or self._storage.innermost().manual:
                 raise invalid_args("a graph cannot be replayed in a recording or a manual scope")
             binding = self._bind({} if swap is None else swap, site)
             waits_for = self._launcher.checked_after(after)

@@ -39,31 +39,34 @@ class Recorder:
         self._discarded, self._site = discarded, site
         self._scope = Scope(storage, site)
         self._heap = RecordedHeap(least_spares=connection.settings.workers)
-        self._graph = Graph(transfers, launcher, discarded)
+        self._graph = Graph(transfers, storage, launcher, discarded)
         self._records = np.zeros(4 * MAX_SUBMISSION_BYTES, np.uint8)
         self._arguments: list[Argument] = []
         self._task_count = 0
         self.state = state = LaunchState.from_buffer_copy(connection.state)
         state.serial, state.recording, state.ring_mask = new_serial(), True, -1
         state.submitted, state.submitted_bytes = 0, _HEADER_BYTES
-        state.task_limit = state.byte_limit = NEVER
+        state.diverted, state.task_limit, state.byte_limit = False, NEVER, NEVER
         self._enqueue = enqueue_function(state)
 
     def __enter__(self) -> Graph:
-        if self._launcher.recording or self._connection.state.manual_scope:
-            raise invalid_args("`dev.record()` cannot be inside a recording or a manual scope")
-        self._storage.enter(self._scope)
-        while self._discarded:
-            self._launcher.command(Command.DISCARD, self._discarded.popleft())
-        self._launcher.recording, self._storage.recorded = self, self._heap
-        self._connection.state.task_limit = 0  # so that `enqueue` passes every submit on to Python
+        with self._connection.lock:
+            if self._launcher.recording or self._storage.innermost().manual:
+                raise invalid_args("`dev.record()` cannot be inside a recording or a manual scope")
+            while self._discarded:
+                self._launcher.command(Command.DISCARD, self._discarded.popleft())
+            self._scope.__enter__()
+            self._launcher.recording = self
+            self._storage.recorded = self._scope.recorded = self._heap
+            self._connection.state.diverted = True
         return self._graph
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._storage.leave(self._scope)
+        self._connection.state.diverted = False
         self._launcher.recording = self._storage.recorded = None
+        self._scope.__exit__(kind, error, traceback)
         if error is None:
             Recording.from_buffer(self._records.data).task_count = self.state.submitted
             records = self._transfers.upload(
@@ -72,6 +75,7 @@ class Recorder:
             self._graph._complete(records, self._arguments, self._heap, self._task_count)
 
     def write(self, call: tuple[Any, ...]) -> Task | None:
+        self._storage.require_recorder()
         state, start = self.state, self.state.submitted_bytes
         if start + MAX_SUBMISSION_BYTES > len(self._records):
             self._records = np.concatenate([self._records, np.zeros_like(self._records)])

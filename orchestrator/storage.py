@@ -4,6 +4,7 @@ import gc
 import itertools
 from collections import deque
 from collections.abc import Hashable
+from contextvars import ContextVar, Token
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -33,7 +34,15 @@ _serials = itertools.count(1)  # shared by all devices, so that a key also tells
 class Scope:
     """`with dev.scope():` owns the temporaries that `dev.alloc` makes inside it."""
 
-    __slots__ = ("_storage", "blocks", "ended", "manual", "site", "size")
+    __slots__ = (
+        *("_storage", "blocks", "depth", "ended", "manual", "manual_id"),
+        *("outer", "recorded", "site", "size", "token"),
+    )
+    # Set when it is entered.
+    depth: int
+    manual_id: int  # of the outermost manual scope around it, or 0. Native code reads it.
+    recorded: RecordedHeap | None  # of the recording that it is part of
+    token: "Token[Scope]"
 
     def __init__(
         self, storage: "Storage | None", site: CallSite | None, manual: bool = False
@@ -42,16 +51,19 @@ class Scope:
         self.blocks: list[Block] = []
         self.size = 0
         self.ended = False
+        self.outer: Scope | None = None
 
     def __enter__(self) -> None:
-        assert self._storage
+        if self.outer or not self._storage:
+            raise invalid_args("a scope can be entered once; call `dev.scope()` again")
         self._storage.enter(self)
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         assert self._storage
-        self._storage.leave(self)
+        storage, self._storage = self._storage, None  # a context may outlast the device
+        storage.leave(self)
 
 
 class Allocation:
@@ -82,7 +94,11 @@ class Storage:
         self._settings = connection.settings
         self._buffers = connection.board.buffers
         self.spares = Spares(self._free)
-        self._scopes = [Scope(None, None)]
+        root = Scope(None, None)
+        root.depth, root.manual_id, root.recorded = 0, 0, None
+        # Each thread and asyncio task nests its own scopes, or one would end another's temporaries.
+        self._entered = ContextVar("scope", default=root)  # noqa: B039  (the root is shared)
+        connection.state.scope_variable = id(self._entered)
         self._heaps = [self._new_ring(WARM_HEAP_BYTES)]  # one for each depth
         self._dropped: deque[Block] = deque()
         self._dropped_ring = self._new_ring(_WARM_DROPPED_BYTES)
@@ -101,50 +117,75 @@ class Storage:
     def used_bytes(self) -> int:
         return self._taken_bytes - self.spares.ready_bytes
 
-    @property
-    def depth(self) -> int:
-        return len(self._scopes) - 1
+    def innermost(self) -> Scope:
+        """The caller's."""
+        scope = self._entered.get()
+        while scope.ended:  # generators interleaved, or an asyncio task outlived its maker's scope
+            assert scope.outer
+            scope = scope.outer
+        return scope
 
     @property
     def scope_bytes(self) -> int:
-        return sum(scope.size for scope in self._scopes)
+        scope = self.innermost()
+        total = scope.size
+        while scope.outer:
+            scope = scope.outer
+            total += 0 if scope.ended else scope.size
+        return total
 
     def usage(self) -> tuple[int, int, int]:
         """The scope depth, the bytes in its heap ring, and the bytes in all of GM."""
-        depth = len(self._scopes) - 1
-        return depth, self._scopes[depth].size + self._heaps[depth].waiting_bytes, self.used_bytes
+        scope = self.innermost()
+        return scope.depth, scope.size + self._heaps[scope.depth].waiting_bytes, self.used_bytes
 
     def enter(self, scope: Scope) -> None:
         with self._connection.lock:
             self._connection.check_open()
-            if scope.ended or scope in self._scopes:
-                raise invalid_args("a scope can be entered once; call `dev.scope()` again")
-            if self.depth == MAX_SCOPE_DEPTH:
+            outer = self.innermost()
+            if outer.depth == MAX_SCOPE_DEPTH:
                 raise invalid_args(f"scopes nest at most {MAX_SCOPE_DEPTH} deep")
-            if self._scopes[-1].manual and not scope.manual:
+            if outer.manual and not scope.manual:
                 raise invalid_args("a scope inside a manual scope must be manual too")
-            if scope.manual and not self._scopes[-1].manual:
+            scope.outer, scope.depth = outer, outer.depth + 1
+            scope.manual_id, scope.recorded = outer.manual_id, outer.recorded
+            if scope.manual and not outer.manual:
                 self._manual_scopes += 1
-                self._connection.state.manual_scope = self._manual_scopes % _MANUAL_IDS + 1
-            self._scopes.append(scope)
-            if len(self._heaps) < len(self._scopes):
+                scope.manual_id = self._manual_scopes % _MANUAL_IDS + 1
+                self._connection.state.manual_scope = scope.manual_id
+            if len(self._heaps) == scope.depth:
                 self._heaps.append(self._new_ring(WARM_HEAP_BYTES))
+            scope.token = self._entered.set(scope)
 
     def leave(self, scope: Scope) -> None:
+        # Before the lock, where Ctrl-C may strike: no later task may count as a manual one.
+        scope.ended = True
+        if scope.manual and scope.outer and not scope.outer.manual:
+            state = self._connection.state
+            state.manual_scope *= state.manual_scope != scope.manual_id
+        if self._entered.get() is scope:
+            try:  # noqa: SIM105  (`suppress` would double the cost of a scope)
+                self._entered.reset(scope.token)
+            except ValueError:  # it was entered in another context
+                pass
         with self._connection.lock:
-            depth = self._scopes.index(scope)  # the last, unless threads or generators interleave
-            del self._scopes[depth]
-            scope.ended = True
-            if not self._scopes[-1].manual:
-                self._connection.state.manual_scope = 0
             if scope.blocks and self._connection.state.open:
                 for block in scope.blocks:
                     _revoke(self._buffers[block.buffer])
-                if self.recorded:
-                    self.recorded.give_back(scope.blocks)
+                if scope.recorded:
+                    scope.recorded.give_back(scope.blocks)
                 else:
                     submitted = self._connection.state.submitted
-                    self._heaps[depth].add(scope.blocks, scope.size, submitted)
+                    self._heaps[scope.depth].add(scope.blocks, scope.size, submitted)
+            scope.recorded = None  # a temporary that outlives it must not keep a graph's memory
+
+    def require_recorder(self) -> None:
+        """Nothing tells whether another thread's work is meant to be part of a recording."""
+        if self.innermost().recorded is not self.recorded:
+            raise invalid_args(
+                "another thread or asyncio task is inside this device's `dev.record()`. Until that "
+                "ends, no other may submit or allocate temporaries."
+            )
 
     def new_tensor(self, elements: int, pitch: int, dtype: np.dtype) -> Allocation:
         with self._connection.lock:
@@ -158,9 +199,9 @@ class Storage:
     def reuse_temporary(self, request: Hashable) -> tuple[Allocation, np.ndarray] | None:
         """A spare, with nothing written. None if this takes more: see `new_temporary`."""
         with self._connection.lock:
-            scopes = self._scopes
-            scope, heap = scopes[-1], self._heaps[len(scopes) - 1]
-            if self.recorded or not self._connection.state.open:
+            scope = self._entered.get()
+            heap = self._heaps[scope.depth]
+            if scope.ended or scope.recorded or self.recorded or not self._connection.state.open:
                 return None
             if not scope.blocks:
                 heap.throttle()
@@ -194,7 +235,9 @@ class Storage:
     ) -> Allocation:
         with self._connection.lock:
             self._connection.check_open()
-            scope, heap = self._scopes[-1], self._heaps[len(self._scopes) - 1]
+            self.require_recorder()
+            scope = self.innermost()
+            heap = self._heaps[scope.depth]
             size = round_up(elements * dtype.itemsize or 1, HEAP_UNIT)
             spare = self._settings.heap_bytes - scope.size - size
             if spare < 0:
@@ -323,7 +366,7 @@ class Storage:
             owner = f"the scope opened at {source_of(scope.site)}"
         return UsageError(
             "heap-deadlock",
-            f"the heap ring of scope depth {self.depth} can never free {format_bytes(size)}: it "
+            f"the heap ring of scope depth {scope.depth} can never free {format_bytes(size)}: it "
             f"has {format_bytes(self._settings.heap_bytes)}, and {owner} holds "
             f"{format_bytes(scope.size)} in {len(scope.blocks):,} temporaries until it ends. Give "
             "shorter-lived temporaries a `with dev.scope():` of their own, or raise `heap_bytes` "

@@ -66,7 +66,7 @@ class Transfers:
             return Tensor(view, allocation)
         tensor = self.unwritten(shape, dtype, site, temporary=True)
         block = tensor._allocation.block
-        reclaimable = self._storage.depth and not self._launcher.recording
+        reclaimable = self._storage.innermost().depth and not self._launcher.recording
         if reclaimable and block.size <= LARGEST_SPARE and tensor.size:
             # The plain form, since a shape that is a list or an array may change later.
             request = shape if type(shape) is int else tensor.shape, dtype

@@ -125,7 +125,7 @@ def _new_reference(value: int) -> int:
 
 @native
 def _has_room(state: LaunchState) -> bool:
-    if not state.open or state.board.lost:
+    if not state.open or state.diverted or state.board.lost:
         return False
     return state.submitted < state.task_limit and state.submitted_bytes <= state.byte_limit
 
@@ -317,11 +317,22 @@ def _write_site(state: LaunchState, submission: Submission, frame: int) -> None:
 
 
 @native
+def _manual_scope(state: LaunchState) -> int:
+    """A manual scope must not take away the order of other threads' tasks."""
+    if not state.manual_scope:
+        return 0
+    scope = on_stack(_SharedWord)
+    py.PyContextVar_Get(state.scope_variable, 0, address_of(scope))
+    manual_id = borrowed(py.PyObject_GetAttr(borrowed(scope.value), state.manual_id_name))
+    return state.manual_scope if py.PyLong_AsLongLong(manual_id) == state.manual_scope else 0
+
+
+@native
 def _publish(state: LaunchState, submission: Submission) -> int:
     task = state.submitted
     size = address_of(after_of(submission)) + 8 * submission.after_count - address_of(submission)
     submission.id, submission.size = task, size + -size % CACHE_LINE
-    submission.manual_scope, submission.failed_block = state.manual_scope, NO_BLOCK
+    submission.manual_scope, submission.failed_block = _manual_scope(state), NO_BLOCK
     submission.host_event = state.host_event
     submission.run_ns = submission.arrivals = submission.exits = 0
     state.submitted += 1

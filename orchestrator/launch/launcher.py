@@ -85,6 +85,7 @@ class Launcher:
             "task_type": Task,
             "view_name": "_view",
             "key_name": "_key",
+            "manual_id_name": "manual_id",
             "int_type": int,
             "float_type": float,
             "str_type": str,
@@ -187,11 +188,11 @@ class Launcher:
 
     def _when_room(self, *call: Any) -> Any:
         """The task's handle, or None if no variant accepts the call."""
-        if self.recording:
-            return self.recording.write(call)
-        while (task := self.enqueue(*call)) is False:
+        while not (recording := self.recording):
+            if (task := self.enqueue(*call)) is not False:
+                return task
             self._connection.make_room()
-        return task
+        return recording.write(call)
 
     def _canonical(self, kernel: Kernel, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The checked arguments, with equal constants made identical, which is quick to test."""

@@ -62,7 +62,9 @@ class LaunchState(Record):
     recording: I64  # the AICPU is not told
     journal: Journal  # if one is kept
     open: I64
-    manual_scope: I64
+    diverted: I64  # submits go to a recording, by way of Python
+    manual_scope: I64  # the id of the newest manual scope, while it is open
+    scope_variable: Object  # the ContextVar that holds the caller's innermost scope
     host_event: U32  # see `Submission`
     serial: I64
     submitted: I64
@@ -80,6 +82,7 @@ class LaunchState(Record):
     task_type: Object
     view_name: Object
     key_name: Object
+    manual_id_name: Object
     int_type: Object
     float_type: Object
     str_type: Object

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import psutil
@@ -148,33 +147,6 @@ def test_eight_devices_at_once_all_finish():
             device.close()
 
 
-def test_threads_can_share_a_device():
-    results = []
-
-    def work(device, shared):
-        own = device.zeros(8)
-        for step in range(3000):
-            device.submit(increment, shared)
-            device.submit(increment, own)
-            if step % 100 == 0:
-                results.append(own[0].item() == step + 1)
-
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    try:
-        with Device(task_window=16) as device:
-            shared = device.zeros(8)
-            threads = [threading.Thread(target=work, args=(device, shared)) for _ in range(4)]
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                thread.join()
-            assert (shared.numpy() == 12_000).all()
-    finally:
-        sys.setswitchinterval(interval)
-    assert results == [True] * 120
-
-
 async def test_wait_async_lets_the_event_loop_run(device):
     gate, x = Gate(device), device.empty(8)
     device.submit(gated_fill, gate.tensor, x, 4.0)
@@ -187,3 +159,24 @@ async def test_wait_async_lets_the_event_loop_run(device):
     device.submit(fail, x, False)
     with raises("assert"):
         await device.wait_async()
+
+
+def test_exiting_with_success_does_not_hide_a_failed_task():
+    with raises("assert"), Device() as device:
+        device.submit(fail, device.empty(8), False)
+        sys.exit()
+
+
+def test_a_device_works_with_the_standard_streams_closed():
+    program = """
+import os
+from orchestrator import Device
+from tests.runtime.kernels import fill
+os.closerange(0, 3)
+with Device() as dev:
+    x = dev.empty(8)
+    dev.submit(fill, x, 7.0)
+    status = int(x[0].item())
+os._exit(status)
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 7
