@@ -17,6 +17,7 @@ from orchestrator.native_code import native_code
 from runtime import global_memory
 from runtime.allocator import Allocator
 from runtime.board import (
+    FAILURE_SLOTS,
     MAX_SUBMISSION_BYTES,
     NEVER,
     RING_BYTES_PER_TASK,
@@ -31,6 +32,7 @@ from runtime.machine_code import LoadedObject
 from runtime.processes import start_module
 from runtime.records import CACHE_LINE, fields, round_up
 from runtime.settings import Settings
+from runtime.streams import fill_closed_streams
 
 if TYPE_CHECKING:
     from orchestrator.printing import Printer
@@ -73,6 +75,7 @@ class Connection:
         self.allocator = Allocator(ARENA_START, ARENA_START + arena_bytes)
         self.state = LaunchState(serial=new_serial(), open=True)
         self._start_processes(arena_bytes)
+        _connections.add(self)  # already, as another thread may fork while the runtime compiles
         try:
             self.board = self.memory.board
             self.state.board = self.memory.address  # type: ignore[assignment]
@@ -85,12 +88,12 @@ class Connection:
         except BaseException:
             self.close()
             raise
-        _connections.add(self)
 
     def _start_processes(self, arena_bytes: int) -> None:
         """First of all, so that the supervisor's imports overlap with the host's own work."""
         with contextlib.ExitStack() as inherited, contextlib.ExitStack() as unless_started:
             try:
+                fill_closed_streams()
                 file = global_memory.create_file(arena_bytes, _watched_bytes(self.settings))
                 self.file = unless_started.enter_context(os.fdopen(file, "rb", buffering=0))
                 files = (file, self.leader.file.fileno()) if self.leader else (file,)
@@ -118,7 +121,7 @@ class Connection:
     def _fill_board(self, arena_bytes: int) -> None:
         board, settings, chip = self.board, self.settings, self.settings.chip
         board.clusters, board.workers = chip.clusters, settings.workers
-        board.task_window, board.failure_slots = settings.task_window, 2 * settings.task_window
+        board.task_window = settings.task_window
         ring_bytes = max(settings.task_window * RING_BYTES_PER_TASK, 8 * MAX_SUBMISSION_BYTES)
         board.ring_bytes = 1 << (ring_bytes - 1).bit_length()
         self.state.ring = self.memory.address + fields(Board)["ring"].offset
@@ -139,7 +142,7 @@ class Connection:
         board.print_ring_bytes = settings.printf_buffer_bytes
         for size in ("ub_bytes", "l1_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes"):
             setattr(board, size, getattr(chip, size))
-        board.wake_host_at, board.granted_access = NEVER, -1
+        board.wake_host_at = NEVER
         self.place_code(board.aicpu_code, native_code().aicpu)
         self.place_code(board.worker_code, native_code().worker)
 
@@ -228,7 +231,7 @@ class Connection:
         if board.failure_count != len(self.failures):
             with self.lock:
                 for number in range(len(self.failures), self.board_field("failure_count")):
-                    failure = board.failures[number % board.failure_slots]
+                    failure = board.failures[number % FAILURE_SLOTS]
                     self.failures.append(Failure.from_buffer_copy(failure))
 
     def board_field(self, field: str) -> int:

@@ -301,7 +301,7 @@ class Device:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            if error is None:
+            if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
                 self._wait_with_peers()
             else:
                 self._note_ending(error)

@@ -97,7 +97,7 @@ class Storage:
         root = Scope(None, None)
         root.depth, root.manual_id, root.recorded = 0, 0, None
         # Each thread and asyncio task nests its own scopes, or one would end another's temporaries.
-        self._entered = ContextVar("scope", default=root)  # noqa: B039  (the root is shared)
+        self._entered = ContextVar("scope", default=root)
         connection.state.scope_variable = id(self._entered)
         self._heaps = [self._new_ring(WARM_HEAP_BYTES)]  # one for each depth
         self._dropped: deque[Block] = deque()

@@ -1,5 +1,6 @@
 """Tensors: views of GM. Each wraps a numpy view of the same bytes, so indexing is numpy's own."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -132,7 +133,7 @@ def _basic_index(index: Any) -> tuple[Any, ...]:
     for part in parts:
         kind = type(part)
         if kind is slice:
-            if part.step is not None and isinstance(part.step, int | np.integer) and part.step < 1:
+            if part.step is not None and _is_backward(part.step):
                 raise invalid_args(f"a view's steps must be positive, not {part.step}")
         elif part is ...:
             ending = ()
@@ -141,6 +142,13 @@ def _basic_index(index: Any) -> tuple[Any, ...]:
                 f"a view is indexed by integers, slices, `...` and None, not by a {kind.__name__}"
             )
     return parts + ending
+
+
+def _is_backward(step: Any) -> bool:
+    try:
+        return operator.index(step) < 1
+    except TypeError:
+        return False  # numpy refuses it
 
 
 def _too_many_dimensions(view: np.ndarray) -> UsageError:

@@ -50,7 +50,7 @@ class Transfers:
             raise invalid_args(f"`fill` must be one number, not of shape {value.shape}")
         tensor = self._create(shape, dtype, site, temporary=True)
         if self._launcher.recording:
-            word = np.full(8 // value.itemsize, value, tensor.dtype).view(np.int64).item()
+            word = np.full(8 // tensor.dtype.itemsize, value, tensor.dtype).view(np.int64).item()
             self._launcher.command(Command.RENEW, tensor, RENEW_FILLED, word)
         else:
             tensor._view[...] = value
@@ -104,6 +104,13 @@ class Transfers:
     def read(self, tensor: Tensor, site: CallSite) -> np.ndarray:
         self._diagnosis.races.await_access(self._diagnosis, tensor, Command.HOST_READ, site)
         self.connection.show_prints()
+        try:
+            self._check_readable(tensor, site)
+            return tensor._view.copy()
+        finally:
+            self.connection.check_open()  # closing it, from another thread, zeroes the memory
+
+    def _check_readable(self, tensor: Tensor, site: CallSite) -> None:
         shadow = self._shadow(tensor)
         if shadow is not None and shadow.size:
             highest = int(shadow.max())
@@ -111,7 +118,6 @@ class Transfers:
                 raise self._diagnosis.lost_data(highest, site)
             if shadow.min() == UNWRITTEN and self.connection.settings.checks == "all":
                 raise _uninitialized(tensor, shadow, site)
-        return tensor._view.copy()
 
     def write(self, tensor: Tensor, source: Any, site: CallSite) -> None:
         array = _as_array(source, tensor.dtype)
@@ -206,6 +212,7 @@ def _as_array(source: Any, dtype: np.dtype | None = None) -> np.ndarray:
                 kept = converted == array
             else:
                 kept = np.isfinite(converted) == np.isfinite(array)
+                kept &= np.isnan(converted) == np.isnan(array)  # float8_e4m3fn has no infinity
         if array.dtype.kind == "c" or not kept.all():
             raise ValueError(f"its {array.dtype} values do not all fit in {dtype}")
         return converted

@@ -49,6 +49,8 @@ SNAPSHOT_TASKS, SNAPSHOT_PRODUCERS = 1 << 16, 3
 MAX_AFTER = 256  # in one record; the host joins longer lists first
 MAX_SUBMISSION_BYTES = 8192
 MAX_PRINT_BYTES = 64 + 8 * MAX_PRINT_VALUES
+# The host reads failures once a window. Even a small window may hold many, in replays.
+FAILURE_SLOTS = 2 * MAX_TASK_WINDOW
 RING_BYTES_PER_TASK = 256
 TOKEN_SLOTS = 1024
 REPORT_SLOTS = 4 * TOKEN_SLOTS  # a token is reported at most twice, and held cores add a few
@@ -318,13 +320,17 @@ class Snapshot(Record):
 
 
 @record
+class Grant(Record):
+    through: Shared  # 1 + the id of the last HOST_ACCESS here whose turn came
+
+
+@record
 class Board(Record):
     # Set by the host before the device starts.
     clusters: I64
     workers: I64
     task_window: I64
     ring_bytes: I64  # a power of two
-    failure_slots: I64
     timeout_ns: I64
     shadow_distance: I64  # from a buffer to its shadow
     history_offset: I64
@@ -360,7 +366,6 @@ class Board(Record):
     # The AICPU's side. Tasks retire in order, so every task below `retired` is over.
     retired: Annotated[Shared, OWN_LINE]
     retired_bytes: Shared
-    granted_access: Shared  # the id of the last HOST_ACCESS whose turn came
     failure_count: Shared
     edge_count: Annotated[I64, OWN_LINE]
     # See `runtime.aicpu.watching`.
@@ -379,8 +384,9 @@ class Board(Record):
     at_timeout: Annotated[Snapshot, Inline()]
     buffers: Annotated[Array[Buffer], Inline(MAX_BUFFERS)]
     callables: Annotated[Array[Callable], Inline(MAX_CALLABLES)]
-    # The host reads these at least once per window of submissions, so two windows cannot overflow.
-    failures: Annotated[Array[Failure], Inline(2 * MAX_TASK_WINDOW)]
+    # One for each place in the task window, since several threads may be waiting.
+    grants: Annotated[Array[Grant], Inline(MAX_TASK_WINDOW)]
+    failures: Annotated[Array[Failure], Inline(FAILURE_SLOTS)]
     # A record that starts near the ring's end runs on past it, and is never split.
     ring: Annotated[
         Array[U8], Inline(MAX_TASK_WINDOW * RING_BYTES_PER_TASK + MAX_SUBMISSION_BYTES), OWN_LINE

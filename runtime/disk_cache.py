@@ -58,5 +58,8 @@ def exclusively(name: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(open(folder() / f"{name}.lock", "w")), fcntl.LOCK_EX)
+            lock = stack.enter_context(open(folder() / f"{name}.lock", "w"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            # Closing is not enough if another thread has forked meanwhile.
+            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
         yield

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import math
 import numbers
 import os
 import resource
+import sys
 import tomllib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ HEAP_UNIT = 1024
 STACK_UNIT = 128
 MAX_STACK_BYTES = 1 << 20
 MAX_FILE_BYTES = 1 << 20
+# A rank maps eight times its capacity, and the largest group must fit in 128 TiB of addresses.
+_MOST_DEFAULT_GM_BYTES = 128 << 30
 _ALIASES = {"a5sim": "a5", "a2a3sim": "a2a3"}
 
 
@@ -98,7 +100,7 @@ def load_settings(
 
 def _available_memory() -> int:
     """The machine's memory, or less if this process's container or limits allow less."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [_MOST_DEFAULT_GM_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with contextlib.suppress(OSError, ValueError):  # with no limit, the file says "max"
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     for kind in (resource.RLIMIT_AS, resource.RLIMIT_FSIZE):
@@ -197,7 +199,7 @@ def _one_of(*choices: str) -> Rule:
 def _seconds(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ValueError("a number of seconds")
-    if not 0 <= float(value) < math.inf:
+    if value < 0 or not value <= sys.float_info.max:  # NaN too
         raise ValueError("a finite number of seconds, or 0 for no limit")
     return float(value)
 

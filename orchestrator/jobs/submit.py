@@ -23,6 +23,7 @@ from orchestrator.jobs.request import (
     parse_ids,
 )
 from orchestrator.jobs.supervisor import STOP_SIGNALS, Supervisor
+from runtime.streams import fill_closed_streams
 
 # A command with one of these places the ids itself, or has no one end to append them to.
 _PLACES_IDS = r"\{\}|\$\{?TASK_DEVICE|--device|(?<!\S)-d [0-9]|\||&&|;"
@@ -35,8 +36,7 @@ def submit(folder: StateFolder, options: argparse.Namespace) -> int:
         raise Refusal("--interactive needs --run and a terminal")
     request = _request(options)
     environment = job_environment(options.env, options.env_file)
-    while os.open(os.devnull, os.O_RDWR) < 3:
-        pass  # fills any closed standard stream, whose number a lock would otherwise take
+    fill_closed_streams()
     # A job may outlive its caller, so it must not keep the caller's pipes and locks open.
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     # Held back until each process has its handlers, so that a stop is always an orderly one.

@@ -84,12 +84,12 @@ def wait_until(board: Board, retired: int, access: int, sleep_ns: int) -> int:
     patience = on_stack(Patience)
     crowded_until = words_at(process_word())  # remembered from one wait to the next
     patience.spin_until, patience.ticket, patience.crowded_until = 0, 0, crowded_until[0]
-    slept = False
+    slept, grant = False, board.grants[access % board.task_window]
     while True:
         if patience.ticket:
             atomic_min(field_address(board, "wake_host_at"), retired)
             full_fence()
-        arrived = board.retired >= retired or board.granted_access == access
+        arrived = board.retired >= retired or grant.through > access
         if arrived or slept or board.lost:
             crowded_until[0] = patience.crowded_until
             return arrived

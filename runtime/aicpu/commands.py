@@ -44,7 +44,7 @@ def run_settled(cpu: Aicpu) -> None:
             continue
         if command == HOST_ACCESS:
             before_host_access(cpu, node)
-            board.granted_access = submission.id
+            board.grants[submission.id % board.task_window].through = submission.id + 1
             ring(board.host_bell)
         elif command == RENEW:
             _renew(board, submission)

@@ -7,7 +7,16 @@ by one would have done, whatever the timing, and it outlasts the tensormap's ent
 
 from runtime.aicpu.regions import describe
 from runtime.aicpu.state import MARK_PAGE_TASKS, Aicpu, MarkPage, Node, Region
-from runtime.board import READS, WRITES, Board, Failure, Fault, Submission, TensorArgument
+from runtime.board import (
+    FAILURE_SLOTS,
+    READS,
+    WRITES,
+    Board,
+    Failure,
+    Fault,
+    Submission,
+    TensorArgument,
+)
 from runtime.native.functions import native
 from runtime.native.pointers import NULL, address_of, at, bytes_at, copy_record, on_stack, size_of
 from runtime.native.submissions import shadow_of, tensors_of
@@ -41,7 +50,7 @@ def publish(cpu: Aicpu, failure: Failure) -> int:
     """Tell the host. Returns the failure's mark."""
     board = cpu.board
     number = board.failure_count
-    copy_record(board.failures[number % board.failure_slots], failure)
+    copy_record(board.failures[number % FAILURE_SLOTS], failure)
     board.failure_count = number + 1
     return FIRST_FAILURE_MARK + number % FAILURE_MARKS
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from orchestrator import Device
@@ -38,6 +40,7 @@ def test_a_keyword_beats_the_file_which_beats_the_profile(tmp_path, encoding):
         ({"checks": "none"}, "'bounds'"),
         ({"faults": {"skip_everything": True}}, "skip_everything"),
         ({"faults": "skip_invalidate"}, "table"),
+        ({"task_timeout": 10**400}, "finite"),
         ({"config": "missing.toml"}, "missing.toml"),
     ],
 )
@@ -63,3 +66,11 @@ def test_bad_files(tmp_path, content, cause):
     path.write_bytes(content)
     with raises("config", "settings.toml", cause):
         Device(config=path)
+
+
+def test_a_group_fits_in_the_address_space_of_a_large_machine(monkeypatch):
+    pages = {"SC_PHYS_PAGES": (4 << 40) // os.sysconf("SC_PAGE_SIZE")}
+    real = os.sysconf
+    monkeypatch.setattr(os, "sysconf", lambda name: pages.get(name) or real(name))
+    with Device(workers=1) as device:
+        assert len(device.group(5)) == 5

@@ -39,6 +39,7 @@ def test_views_follow_numpy(device, view):
         (lambda x: x[4], "out of bounds"),
         (lambda x: x[::-1], "positive"),
         (lambda x: x[:, ::0], "positive"),
+        (lambda x: x[:: np.array(-1)], "positive"),
         (lambda x: x[[0, 1]], "list"),
         (lambda x: x[True], "bool"),
         (lambda x: x[1.5:], "slice indices"),
@@ -85,6 +86,8 @@ def test_copies_never_change_a_value_silently(device):
     assert small.numpy().tolist() == [1, 2, 127]
     with raises("invalid-args", "float16"):
         device.alloc(4, np.float16, fill=1e6)
+    with raises("invalid-args", "float8_e4m3fn"):
+        device.alloc(4, "float8_e4m3fn", fill=-np.inf)
     assert device.alloc(4, ml_dtypes.bfloat16, fill=-np.inf)[0].item() == -np.inf
 
 

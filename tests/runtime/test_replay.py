@@ -221,3 +221,29 @@ def test_dropped_graphs_give_their_memory_back(device):
         pass
     empty.replay()
     device.wait()
+
+
+@pytest.mark.parametrize("value", [True, np.int8(1), np.float16(1), 1.0])
+def test_a_recorded_fill_may_be_of_a_narrower_type(device, value):
+    out = device.empty(5)
+    with device.record() as graph:
+        device.submit(copy, device.alloc(5, fill=value), out)
+    graph.replay()
+    assert out.numpy().tolist() == [1] * 5
+
+
+def test_a_graph_may_have_more_failures_than_the_window_has_tasks():
+    with Device(task_window=2) as device:
+        outs = device.empty((9, 8))
+        with device.record() as graph:
+            device.submit(fail, outs[0], False)  # the first to fail
+            joined = device.submit(increment, device.zeros(8))
+            for out in outs[1:]:
+                device.submit(fail, out, False, after=joined)
+        graph.replay()
+        messages = []
+        for _ in outs:
+            with raises("assert") as caught:
+                device.wait()
+            messages.append(str(caught.value))
+        assert sum("the first to fail" in message for message in messages) == 1
