@@ -136,6 +136,8 @@ class Diagnosis:
         ]
         if failure.fault.cause == TIMED_OUT:
             lines += self._activity_at(failure)
+        elif self.connection.board.at_timeout.taken == failure.task + 1:
+            self.connection.board.at_timeout.taken = 0  # a block timed out, but a lower one failed
         return kind, "\n".join(lines)
 
     def _activity_at(self, timeout: Failure) -> list[str]:
@@ -147,7 +149,7 @@ class Diagnosis:
                     "  at the timeout:",
                     *(f"    {x}" for x in describe_snapshot(self, snapshot)),
                 ]
-                self._activity[timeout.task], snapshot.taken = lines, False
+                self._activity[timeout.task], snapshot.taken = lines, 0
         return self._activity.get(timeout.task, [])
 
     def _verdict_on(self, failure: Failure) -> Verdict | None:

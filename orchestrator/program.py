@@ -1,8 +1,10 @@
 """Running a user's program: a file with a `main(dev)`."""
 
+import functools
 import importlib.machinery
 import importlib.util
 import inspect
+import os
 import signal
 import sys
 import time
@@ -56,7 +58,7 @@ def open_and_run(
         raise BadUsage(error) from None
     device._keep_journal()
     if device.settings.trace:  # a job's time limit must not cost it its trace
-        signal.signal(signal.SIGTERM, _interrupt)
+        signal.signal(signal.SIGTERM, functools.partial(_interrupt, os.getpid()))
     try:
         return run_program(path, arguments, device, on_error)
     except KeyboardInterrupt as interrupt:
@@ -71,8 +73,10 @@ def open_and_run(
         device.close()
 
 
-def _interrupt(number: int, frame: object) -> None:
+def _interrupt(owner: int, number: int, frame: object) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if os.getpid() != owner:  # a child that the program forked
+        signal.raise_signal(signal.SIGTERM)
     raise KeyboardInterrupt("SIGTERM")
 
 

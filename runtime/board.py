@@ -312,7 +312,7 @@ class TaskState(Record):
 class Snapshot(Record):
     """What the cores and the unfinished tasks were doing at one moment."""
 
-    taken: Annotated[Shared, OWN_LINE]  # `at_timeout` is kept until the host clears this
+    taken: Annotated[Shared, OWN_LINE]  # 1 + the task that timed out, until the host clears it
     task_count: I64
     unlisted: I64
     cores: Annotated[Array[CoreStatus], Inline(MAX_CLUSTERS * CORES_PER_CLUSTER), OWN_LINE]

@@ -64,7 +64,7 @@ class Tracer:
 
     def observe(self, rank: int) -> None:
         """Call it before that rank closes."""
-        if os.getpid() == self._pid:
+        if os.getpid() == self._pid and self._ranks:
             self._ranks[rank].observe()
 
     def finish(self) -> None:

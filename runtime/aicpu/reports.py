@@ -88,7 +88,7 @@ def _end_block(cpu: Aicpu, node: Node, core: int, failed: bool) -> None:
         if fault.cause == TIMED_OUT and not snapshot.taken:  # before its consumers are cancelled
             take_snapshot(cpu, snapshot)
             snapshot.cores[core].submission = address_of(node.submission) - address_of(cpu.board)
-            snapshot.taken = True
+            snapshot.taken = node.task + 1
         atomic_min(field_address(node.submission, "failed_block"), fault.block)
         wake_workers(cpu.board, cpu.board.rank)  # other blocks may be waiting for this one
     node.unfinished_runs -= 1

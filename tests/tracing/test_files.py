@@ -93,6 +93,20 @@ dev.group().wait()
     assert sorted(os.listdir(trace.folder)) == FILES  # the other rank's were out of date
 
 
+def test_a_forked_child_neither_writes_the_trace_nor_catches_sigterm(start, trace):
+    body = """
+dev.submit(increment, dev.zeros(4))
+if not (child := os.fork()):
+    dev.close()
+    os.kill(os.getpid(), 15)
+    time.sleep(60)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), os.listdir("trace"))
+"""
+    output, errors = start(body, "--trace", "trace").communicate(timeout=120)
+    assert output.startswith("-15 []") and "interrupted" not in errors
+    assert trace.states() == {0: "finished"}
+
+
 def test_files_of_others_are_kept(trace, tmp_path):
     trace.folder.mkdir()
     (trace.folder / "graph.json").write_text("mine")
