@@ -13,7 +13,7 @@ HANGS = """
 x, y = dev.zeros(16), dev.zeros(16)
 dev.submit(spin, x)
 dev.submit(copy, x, y)
-wait_for(dev.running)
+wait_for(lambda: x._view[0])
 print("hung", flush=True)
 """
 

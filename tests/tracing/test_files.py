@@ -65,7 +65,7 @@ def test_a_lost_device_is_traced(trace):
         x = dev.zeros(1)
         dev.submit(increment, x)
         dev.submit(spin, x)
-        wait_for(lambda: "spin" in "".join(dev.running()))
+        wait_for(lambda: x._view[0] > 1)  # a core shows as busy while it still loads the kernel
         os.kill(dev.statistics().aicpu_pid, signal.SIGKILL)
     assert trace.states() == {0: "finished", 1: "running"}
     assert "lost its AICPU" in trace.page()
