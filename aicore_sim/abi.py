@@ -49,7 +49,7 @@ WAIT_FOR_SIGNAL = "core_wait_for_signal"  # for a counter in GM
 WAKE_RANK = "core_wake_rank"  # (rank): a counter of that chip, or of this one if -1, was raised.
 HANG = "core_hang"  # (site): FAIL, for a mistake on which the chip hangs. Never returns.
 PRINT = "core_print"  # (offset of the format, thread, number of values, their address)
-RUN_WARPS = "core_run_warps"  # (function): call `function(args)` once for each warp of the block.
+RUN_WARPS = "core_run_warps"  # (function, is checked): call `function(args)` once for each warp.
 SYNC_THREADS = "core_sync_threads"  # (site): this warp waits for the block's others.
 POLL_WARP = "core_poll_warp"  # (site): POLL, which may also let the block's other warps run.
 # For the checks between cores, while `CoreContext.watched` asks for them.
@@ -62,7 +62,14 @@ UNLOCK = "core_unlock"
 ACQUIRE = "core_acquire"  # (tag, counter, at_least): after a wait. A FIFO's tag is 0.
 BEFORE_ATOMICS = "core_before_atomics"  # (tag, buffer, address of uint32 offsets, mask)
 AFTER_ATOMICS = "core_after_atomics"  # the same
+# For the checks within a SIMT block.
+CHECK_LANES = "core_check_lanes"  # (tag, buffer or array, a `WarpAccess`): before that access.
+MEET = "core_meet"  # (lanes, the warp's other lanes, is a fence): these lanes act together.
+STALL_WARP = "core_stall_warp"  # (): this warp is about to fail. The others go as far as they can.
 SERVICES = (
+    CHECK_LANES,
+    MEET,
+    STALL_WARP,
     LOG_ELEMENT,
     LOG_TILE,
     LOG_LANES,
@@ -99,6 +106,7 @@ MATHS_SYMBOLS = (
 # A tag describes an access: `Access.kind`, three flags, log2 of an element's bytes, the tensor's
 # slot and the site.
 TAG_KIND, TAG_LOGGED, TAG_SHARES_LINE, TAG_ACQUIRES = 3, 4, 8, 16
+TAG_IN_UB = TAG_SHARES_LINE  # in its place for a thread, which has no data cache
 TAG_SHIFT_AT, TAG_SLOT_AT, TAG_SITE_AT = 5, 7, 12
 WATCHED = 1 << MAX_TENSORS
 LANE_SCRATCH_WORDS = 128
@@ -175,6 +183,32 @@ class SimtContext(Record):
     first_thread: I64
     stack_base: I64  # its threads' stacks, interleaved element by element
     host_stack_limit: I64  # no recursive call may start below this real stack address
+
+
+@record
+class WarpAccess(Record):
+    offsets: Annotated[Array[U32], Inline(64)]  # of each lane's element
+    bits: Annotated[Array[I64], Inline(64)]  # that each writes
+    # A bit for each lane that is active; that has the element after the previous lane's; that has
+    # the same element and bits as the previous lane.
+    lanes: I64
+    follows: I64
+    repeats: I64
+
+
+@record
+class ThreadRace(Record):
+    """The fault values of a race within a block. The other access is the one that ran first."""
+
+    other_site: I32
+    other_kind: I32
+    other_thread: I32
+    thread: I32
+    other_bits: I64
+    bits: I64
+    tag: I64
+    offset: I64  # from the view's first element
+    strides: Annotated[Array[U32], Inline(MAX_RANK)]  # of a tensor; 0 on an axis of one element
 
 
 @record

@@ -77,6 +77,7 @@ class Site(NamedTuple):
     template: str  # for `str.format`, with the core's fault values: what happened and the remedy
     calls: tuple[SourceLine, ...] = ()  # the helper calls that lead here, innermost first
     access: Access | None = None  # in place of the kind and the template
+    thread_access: TensorSpec | None = None  # what a thread accesses; the template is its name
 
 
 class Occupant(NamedTuple):

@@ -101,6 +101,51 @@ def collatz(steps: pl.Out) -> None:
     steps[i] = count
 
 
+@pl.simt
+def matmul(a: pl.In, b: pl.In, out: pl.Out) -> None:
+    left, right = pl.shared_array((16, 16), np.float32), pl.shared_array((16, 16), np.float32)
+    tx, ty = pl.thread_idx.x, pl.thread_idx.y
+    row, column, total = pl.block_idx.y * 16 + ty, pl.block_idx.x * 16 + tx, 0.0
+    for start in range(0, a.shape[1], 16):
+        left[ty, tx], right[ty, tx] = a[row, start + tx], b[start + ty, column]
+        pl.syncthreads()
+        for k in range(16):
+            total += left[ty, k] * right[k, tx]
+        pl.syncthreads()
+    out[row, column] = total
+
+
+@pl.simt
+def handed_on(x: pl.In, sums: pl.Out) -> None:
+    """Each warp hands its sum over by a fence and a ticket, and the last to finish adds them."""
+    warps, t = BLOCK // pl.warp_size, pl.thread_idx.x
+    parts, tickets = pl.shared_array(warps, np.float32), pl.shared_array(1, np.int32)
+    if t == 0:
+        tickets[0] = 0
+    pl.syncthreads()
+    part = pl.reduce_add(x[pl.block_idx.x * BLOCK + t])
+    if pl.lane_id == 0:
+        parts[t // pl.warp_size] = part
+        pl.threadfence_block()
+        if pl.atomic_add(tickets, 0, 1) == warps - 1:
+            total = 0.0
+            for warp in range(warps):
+                total += parts[warp]
+            sums[pl.block_idx.x] = total
+
+
+@pl.simt
+def medians_of_nine(x: pl.In, out: pl.Out) -> None:
+    i, own = pl.block_idx.x * pl.block_dim.x + pl.thread_idx.x, pl.local_array(9, np.float32)
+    for count in range(9):
+        value, place = x[count, i], count
+        while place > 0 and own[place - 1] > value:
+            own[place] = own[place - 1]
+            place -= 1
+        own[place] = value
+    out[i] = own[4]
+
+
 def numpy_collatz() -> np.ndarray:
     n, steps = np.arange(1, COLLATZ_NUMBERS + 1), np.zeros(COLLATZ_NUMBERS, np.int32)
     owners = np.arange(COLLATZ_NUMBERS)
@@ -129,6 +174,7 @@ def workloads() -> list[Workload]:
     out, sums = np.zeros_like(x), np.zeros(THREADS // BLOCK, np.float32)
     values, square = rng.integers(0, BINS, THREADS, np.int32), x.reshape(SIDE, SIDE)
     turned, few = np.zeros_like(square), (x[:BLOCK], y[:BLOCK], out[:BLOCK])
+    a, nine = x[: 1 << 16].reshape(256, 256), x[: 9 << 18].reshape(9, -1)
     flat = {"blocks": THREADS // BLOCK, "threads": BLOCK}
     return [
         Workload(
@@ -174,6 +220,23 @@ def workloads() -> list[Workload]:
             0,
             {"blocks": COLLATZ_NUMBERS // BLOCK, "threads": BLOCK},
             numpy_collatz,
+        ),
+        Workload(
+            "tiled matmul",
+            matmul,
+            (a, a, np.zeros_like(a)),
+            2,
+            {"blocks": (16, 16), "threads": (16, 16)},
+            lambda: a @ a,
+        ),
+        Workload("hand-over", handed_on, (x, sums), 1, flat, lambda: x.reshape(-1, BLOCK).sum(1)),
+        Workload(
+            "local array",
+            medians_of_nine,
+            (nine, np.zeros_like(nine[0])),
+            1,
+            {"blocks": nine.shape[1] // BLOCK, "threads": BLOCK},
+            lambda: np.sort(nine, axis=0)[4],
         ),
     ]
 

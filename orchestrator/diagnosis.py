@@ -14,6 +14,7 @@ from orchestrator.deadlock import DeadlockWatch, Verdict
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.variants import Loaded
 from orchestrator.races import RaceWatch, explain_race, race_behind
+from orchestrator.thread_races import explain_thread_race
 from runtime.board import (
     BARRIER_BROKEN,
     CHECK_FAILED,
@@ -175,6 +176,10 @@ class Diagnosis:
             if site.access:
                 sites = self.launcher.variants.loaded[failure.callable].sites
                 return explain_hazard(site, sites, [values[n] for n in range(FAULT_VALUES)])
+            if site.thread_access:
+                sites = self.launcher.variants.loaded[failure.callable].sites
+                lanes = self.connection.settings.chip.warp_size
+                return site.kind, explain_thread_race(sites, failure.fault, lanes)
             return site.kind, _filled_in(site, failure.fault)
         if cause == DEADLOCKED:
             return "deadlock", str(self._verdict_on(failure))

@@ -166,11 +166,12 @@ class Elements:
         self._code.call_shared(f"copy_strided_{size}", body, *operands)
 
 
-def unwritten_message(tensor: ir.Tensor) -> str:
+def unwritten_message(tensor: ir.Tensor, remedy: str | None = None) -> str:
     """A template that takes the element's index."""
+    remedy = remedy or "Write it first, or make the tensor with `dev.zeros` or `fill=`."
     return (
         f"it reads `{tensor.name}[{', '.join(['{}'] * len(tensor.shape))}]`, which nothing has "
-        "written. Write it first, or make the tensor with `dev.zeros` or `fill=`."
+        f"written. {remedy}"
     )
 
 

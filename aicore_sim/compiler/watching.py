@@ -15,7 +15,7 @@ from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, offset_of
 from runtime.history import ATOMIC, READ, SYNCHRONISES, USES_SIGNALS, WRITE
 
-_KINDS = {"read": READ, "write": WRITE, "update": ATOMIC}
+KINDS = {"read": READ, "write": WRITE, "update": ATOMIC}
 
 
 def summary(lowering: Lowering, ops: Sequence[ir.Op]) -> Watching:
@@ -38,7 +38,7 @@ def _hazards(op: ir.Op, in_cache: bool) -> int:
 
 
 def _tag(lowering: Lowering, op: ir.Op, flags: int) -> Reg:
-    tensor, kind = op.view.tensor, _KINDS[str(op.instruction.gm)]
+    tensor, kind = op.view.tensor, KINDS[str(op.instruction.gm)]
     site = int(lowering.site(op.place, "data-race", tensor.name).name)
     shift = tensor.dtype.size.bit_length() - 1
     place = site << abi.TAG_SITE_AT | tensor.slot << abi.TAG_SLOT_AT | shift << abi.TAG_SHIFT_AT
@@ -54,7 +54,7 @@ def is_logged(lowering: Lowering, op: ir.Op, in_cache: bool = False) -> Reg | No
     if lowering.settings.checks != "all" or not _hazards(op, in_cache):
         return None
     slot = op.view.tensor.slot
-    lowering.logged_kinds.setdefault(slot, set()).add(_KINDS[str(op.instruction.gm)])
+    lowering.logged_kinds.setdefault(slot, set()).add(KINDS[str(op.instruction.gm)])
     return _is_set(lowering, 1 << slot)
 
 
@@ -131,14 +131,18 @@ def acquire(lowering: Lowering, op: ir.Op, counter: Reg, at_least: Reg) -> None:
     _call(lowering, abi.ACQUIRE, _counter_tag(lowering, op), counter, at_least)
 
 
+def used_values(program: ir.Program) -> set[ir.Value]:
+    used = {value for op in ir.operations(program.body) for value in joins.leaves(op.operands)}
+    nodes = (node for block in ir.blocks(program.body) for node in block)
+    return used | {node.condition for node in nodes if isinstance(node, ir.If)}
+
+
 def _ordering_atomics(
     lowering: Lowering, op: ir.Op, base: Reg, offsets: Reg, mask: Reg
 ) -> contextlib.AbstractContextManager[None]:
     """Atomics order blocks if the kernel uses what one returns for this tensor, or has a fence."""
     ops = list(ir.operations(lowering.program.body))
-    used = {value for other in ops for value in joins.leaves(other.operands)}
-    nodes = (node for block in ir.blocks(lowering.program.body) for node in block)
-    used.update(node.condition for node in nodes if isinstance(node, ir.If))
+    used = used_values(lowering.program)
     heeded = (other for other in ops if other.instruction.gm == "update" and other.result in used)
     has_fence = any(other.instruction.mnemonic == "threadfence" for other in ops)
     if not has_fence and all(other.view.tensor is not op.view.tensor for other in heeded):

@@ -9,6 +9,7 @@ from aicore_sim.abi import (
     LocalContext,
     TensorDescriptor,
 )
+from aicore_sim.core.thread_records import BlockHistory
 from runtime.board import CORES_PER_CLUSTER, Board, CoreRun, CoreStatus, Doorbell, Link, Submission
 from runtime.limits import MAX_CLUSTERS, MAX_TENSORS, MAX_THREADS
 from runtime.races.visit import Visit
@@ -36,8 +37,13 @@ class Warp(Record):
 class Warps(Record):
     stack_pointer: I64  # of the core's own fiber, while a warp runs
     running: Warp
-    last_polled: Warp
+    # In its present turn, the running warp's:
+    ticks: I64
+    accesses: I64
     barriers_passed: I64
+    is_checked: I64
+    history: BlockHistory  # null until a block is checked
+    stalled: Warp  # the first that is about to fail
     fibers: Annotated[Array[Warp], Inline(MAX_THREADS // 32)]
 
 

@@ -6,13 +6,20 @@ A warp that waits keeps a fiber of its own. One that ends leaves its fiber to th
 from aicore_sim.core.fibers import fiber_start, fiber_switch, new_stack
 from aicore_sim.core.services import core_hang, core_poll
 from aicore_sim.core.state import Core, Warp, Warps
+from aicore_sim.core.thread_order import begin_history, order_everything
 from runtime.board import Board
 from runtime.native.functions import export, native
 from runtime.native.pointers import NULL, address_of, field_address
 from runtime.native.system import reserve_pages
 from runtime.records import CACHE_LINE
 
-_ENDED, _READY, _AT_BARRIER = range(3)
+_ENDED, _READY, _AT_BARRIER, _STALLED = range(4)
+
+# A warp may be waiting for another, so a turn has an end. The checks count its accesses, which
+# gives the same order, and so the same report, on every run. Time is then only a last resort.
+_ACCESSES_A_TURN = 4096
+_TICKS_A_TURN, _TICKS_A_CHECKED_TURN = 2, 250
+_TURNS_AFTER_STALL = 256
 
 # A call takes 16 bytes of a thread's stack, and kilobytes of the real one for its warp's vectors.
 _HOST_BYTES_PER_STACK_BYTE = 2048
@@ -22,11 +29,13 @@ _STAGGER_BYTES = 11 * CACHE_LINE  # or every fiber's frame would want the same s
 
 
 @export
-def core_run_warps(core: Core, function: int) -> None:
+def core_run_warps(core: Core, function: int, is_checked: int) -> None:
     board, simt, warps = core.worker.board, core.context.simt, core.warps
     count = (simt.threads + board.warp_size - 1) // board.warp_size
     host_bytes = min(board.simt_stack_size * _HOST_BYTES_PER_STACK_BYTE, _MOST_HOST_BYTES)
-    warps.barriers_passed, warps.last_polled = 0, NULL
+    warps.barriers_passed, warps.is_checked, warps.stalled = 0, is_checked, NULL
+    if is_checked:
+        begin_history(core)
     kept = 0
     for number in range(count):
         warp = warps.fibers[kept]
@@ -35,13 +44,19 @@ def core_run_warps(core: Core, function: int) -> None:
         simt.first_thread, simt.stack_base = number * board.warp_size, warp.thread_stacks
         simt.host_stack_limit = warp.stack_top - host_bytes
         warp.number, warp.state, warp.next_kept, warps.running = number, _ENDED, NULL, warp
+        warps.ticks = warps.accesses = 0
         save_at = field_address(warps, "stack_pointer")
         fiber_start(save_at, warp.stack_top, function, address_of(core.args))
         kept += warp.state != _ENDED
     for index in range(1, kept):
         warps.fibers[index - 1].next_kept = warps.fibers[index]
-    while _resume(warps, kept) or _open_barrier(core, kept, count):
+    while not warps.stalled and (_resume(warps, kept) or _open_barrier(core, kept, count)):
         pass
+    if warps.stalled:
+        for _ in range(_TURNS_AFTER_STALL):
+            _resume(warps, kept)
+        warps.running = warps.stalled
+        fiber_switch(field_address(warps, "stack_pointer"), warps.stalled.stack_pointer)
 
 
 @export
@@ -54,17 +69,30 @@ def core_sync_threads(core: Core, site: int) -> None:
 def core_poll_warp(core: Core, site: int) -> None:
     core_poll(core, site)
     warps = core.warps
-    # Only a warp that has run for a whole tick gives way: it may be waiting for another.
-    if warps.last_polled == warps.running:
+    warps.ticks += 1
+    if warps.ticks >= (_TICKS_A_CHECKED_TURN if warps.is_checked else _TICKS_A_TURN):
         _pause(warps, _READY)
-    else:
-        warps.last_polled = warps.running
+
+
+@export
+def core_stall_warp(core: Core) -> None:
+    if not core.warps.stalled:
+        core.warps.stalled = core.warps.running
+    _pause(core.warps, _STALLED)
+
+
+@native
+def count_access(warps: Warps) -> None:
+    warps.accesses += 1
+    if warps.accesses == _ACCESSES_A_TURN:
+        _pause(warps, _READY)
 
 
 @native
 def _make_fiber(board: Board, warp: Warp, host_bytes: int, index: int) -> None:
     warp.stack_top = new_stack(host_bytes + _HEADROOM_BYTES) - index * _STAGGER_BYTES
-    warp.thread_stacks = reserve_pages(max(board.warp_size * board.simt_stack_size, 1))
+    # The second half says which elements have been written.
+    warp.thread_stacks = reserve_pages(max(2 * board.warp_size * board.simt_stack_size, 1))
 
 
 @native
@@ -75,6 +103,7 @@ def _pause(warps: Warps, state: int) -> None:
     if following and following.state == _READY:
         following.state, warps.running, target = _ENDED, following, following.stack_pointer
     fiber_switch(field_address(warp, "stack_pointer"), target)
+    warps.ticks = warps.accesses = 0
 
 
 @native
@@ -110,5 +139,6 @@ def _open_barrier(core: Core, kept: int, count: int) -> bool:
         core.context.fault_values[1] = first.number * warp_size
         core_hang(core, first.site)
     warps.barriers_passed += 1
-    warps.last_polled = NULL
+    if warps.is_checked:
+        order_everything(core)
     return True

@@ -9,7 +9,15 @@ from aicore_sim.abi import (
     STACK_BYTES,
     DataCache,
 )
-from aicore_sim.core import cached_lines, printing, proxy, runner, simt_launch, unwritten, warps  # noqa: F401  (for their exports)
+from aicore_sim.core import (  # noqa: F401  (for their exports)
+    cached_lines,
+    printing,
+    proxy,
+    runner,
+    simt_launch,
+    thread_races,
+    unwritten,
+)
 from aicore_sim.core.access_log import begin_log, end_log
 from aicore_sim.core.arguments import count_new_writes, gather_arguments
 from aicore_sim.core.data_cache import core_cache_invalidate

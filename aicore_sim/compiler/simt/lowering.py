@@ -4,22 +4,30 @@ No code runs under an empty mask, so uniform values and accesses need none.
 """
 
 import contextlib
+import ctypes
 import itertools
 import string
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from aicore_sim import abi
-from aicore_sim.compiler import ir, numerics
+from aicore_sim.compiler import ir, numerics, watching
 from aicore_sim.compiler.builder import escaped
-from aicore_sim.compiler.element_types import BOOL, I32, I64, U64, UNSIGNED, DType
+from aicore_sim.compiler.element_types import BOOL, I32, I64, U8, U64, UNSIGNED, DType
 from aicore_sim.compiler.instructions.elementwise import FLOOR_DIVIDE, TREM
 from aicore_sim.compiler.instructions.indexed import require_simt_context, simt_field
 from aicore_sim.compiler.llvm_text import Function, Reg, Variable
-from aicore_sim.compiler.lowering import Lowering, offset_of
-from aicore_sim.compiler.simt.nodes import Subroutine, is_invariant
+from aicore_sim.compiler.lowering import VECTOR_BYTES, Lowering, offset_of
+from aicore_sim.compiler.simt.nodes import (
+    Array,
+    Subroutine,
+    WarpInstruction,
+    declared_arrays,
+    is_invariant,
+)
 from aicore_sim.compiler.simt.uniformity import Uniformity
 from runtime.settings import Settings
+from runtime.shadow_states import UNWRITTEN
 
 _WARP = "warp"
 
@@ -41,6 +49,7 @@ class SimtLowering(Lowering):
     frame: Frame
     mask: Variable  # a bit for each active lane
     last_call: Reg  # its buffer
+    warp_access: Reg  # room for an `abi.WarpAccess`
 
     def __init__(self, program: ir.Program, settings: Settings, features: frozenset[str]) -> None:
         super().__init__(program, settings, features)
@@ -51,10 +60,25 @@ class SimtLowering(Lowering):
         self._waiting: dict[ir.Region, Variable] = {}  # the lanes at each divergent region's end
         self._spill_slots: list[Reg] = []
         self._spills = 0
+        self.is_checked = settings.checks == "all"
+        ops = list(ir.operations(program.body))
+        self.used_values = watching.used_values(program)
+        self.has_fence = any(op.instruction.mnemonic == "threadfence" for op in ops)
+        self.tensor_accesses: dict[ir.Tensor, set[str]] = {}
+        for op in ops:
+            if op.instruction.gm and not isinstance(op.view.tensor, Array):
+                self.tensor_accesses.setdefault(op.view.tensor, set()).add(op.instruction.gm)
 
     def text(self) -> str:
         require_simt_context(self, ir.Place(self.program.kernel.source))
-        self.service(abi.RUN_WARPS, self.code.value(I64, 1, f"ptrtoint ptr @{_WARP} to i64"))
+        for op in declared_arrays(self.program.body, "shared") if self.is_checked else ():
+            array = op.options["array"]
+            marks = self.marks_of(array, self.reg(array.address))
+            # Past its end lie only other arrays' marks.
+            with self.code.loop(array.nbytes // array.dtype.size, VECTOR_BYTES) as element:
+                self.code.store(marks + element, self.code.constant(UNWRITTEN, U8, VECTOR_BYTES))
+        function = self.code.value(I64, 1, f"ptrtoint ptr @{_WARP} to i64")
+        self.service(abi.RUN_WARPS, function, self.code.constant(self.is_checked))
         self.code.line("ret void")
         for region in self.program.body:
             assert isinstance(region, ir.Region)
@@ -67,6 +91,7 @@ class SimtLowering(Lowering):
         code = self.code = Function(self.code.module, symbol, count)
         self._values, self._variables, self._invariants, self._spill_slots = {}, {}, {}, []
         self.core = self.argument(abi.CORE_CONTEXT_SLOT)
+        self.warp_access = code.stack_space(ctypes.sizeof(abi.WarpAccess))
         if symbol == _WARP:
             own = [simt_field(self, name) for name in Frame._fields[:3]]
             self.frame = Frame(*own, *[code.constant(0)] * 5)
@@ -141,6 +166,12 @@ class SimtLowering(Lowering):
         self._spills = 0
         if op.result and is_invariant(op.result):
             return
+        if self.is_checked and isinstance(op.instruction, WarpInstruction) and op.instruction.meets:
+            here, is_fence = (
+                self.mask.get(),
+                self.reg(int(op.instruction.mnemonic == "threadfence")),
+            )
+            self.service(abi.MEET, here.to(I64), (self.existing_lanes() ^ here).to(I64), is_fence)
         result: Reg | None
         if op.instruction.mnemonic == "assign":
             result = self.reg(op.operands[0])
@@ -209,6 +240,12 @@ class SimtLowering(Lowering):
 
         self.code.either(self.active_where((a | b).to(U64) >= 1 << 31).equals(0), small, large)
         return result.get()
+
+    def marks_of(self, array: Array, address: Reg) -> Reg:
+        """The address of a byte for each element, which says whether it has been written."""
+        if array.space == "shared":
+            return address - self.core_field("ub") + self.core_field("scratch")
+        return address + self.lanes * self.settings.simt_stack_size
 
     # Lanes
 

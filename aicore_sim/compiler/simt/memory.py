@@ -3,8 +3,10 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from aicore_sim import abi
 from aicore_sim import lang as pl
 from aicore_sim.compiler import ir, numerics, watching
 from aicore_sim.compiler.builder import Builder, describe
@@ -12,14 +14,20 @@ from aicore_sim.compiler.element_types import FLOATS, I32, I64, U8, U32, U64
 from aicore_sim.compiler.global_memory import mark_run_written, unwritten_message, update_atomically
 from aicore_sim.compiler.instructions import views
 from aicore_sim.compiler.llvm_text import Reg, Variable
+from aicore_sim.compiler.simt import races
 from aicore_sim.compiler.simt.lowering import SimtLowering
 from aicore_sim.compiler.simt.nodes import Array, Space, require_simt, warp_instruction
 from aicore_sim.compiler.table import spelled
 from runtime.limits import MAX_ELEMENTS, MAX_RANK
 from runtime.records import CACHE_LINE
-from runtime.shadow_states import UNWRITTEN
+from runtime.shadow_states import UNWRITTEN, WRITTEN
 
 _PREFETCH_BYTES = 2048
+_REMEDIES = {
+    "shared": "A shared array starts with what UB held before: write the element first, with "
+    "`pl.syncthreads()` after it if another thread reads it.",
+    "local": "A local array starts with what the stack held before: write the element first.",
+}
 # Given the address of some consecutive elements, their number, and as many lanes of each operand.
 Visit = Callable[..., Reg | None]
 
@@ -36,6 +44,8 @@ class Access:
         if isinstance(tensor, Array):
             self._base, origin = lowering.reg(tensor.address), lowering.reg(0)
             strides = [lowering.reg(math.prod(tensor.shape[axis + 1 :])) for axis in axes]
+            if lowering.is_checked:
+                self._shadow = lowering.marks_of(tensor, self._base)
         else:
             self._base, origin, self._shadow = (
                 lowering.descriptor(tensor, field) for field in ("address", "origin", "shadow")
@@ -52,6 +62,7 @@ class Access:
         """Visit the elements as if lane by lane, and return what that gives for each."""
         lowering, op = self._lowering, self._op
         operands = [lowering.reg(x) for x in op.operands[1:]]
+        races.check_lanes(lowering, op, self._base, self._offsets, operands)
         if isinstance(self._tensor, Array):
             return self._generate(visit, operands)
         with watching.warp_access(
@@ -95,7 +106,7 @@ class Access:
             for line in range(0, lanes * self._tensor.dtype.size, CACHE_LINE):
                 code.prefetch(ahead + line)
         if self._shadow and self._checks_written():
-            with code.when(self._shadow.differs(0)):
+            with self._if_shadowed(self._shadow):
                 states = code.load(self._shadow + offset, U8, lanes)
                 code.jump_if(states.equals(UNWRITTEN).any(), otherwise)  # which reports it
         return self._run(visit, offset, lanes, [x.spread(lanes) for x in operands])
@@ -103,22 +114,38 @@ class Access:
     def _one(self, visit: Visit, lane: Reg, offset: Reg, *operands: Reg) -> Any:
         code, offset = self._code, offset.to(I64)
         if self._shadow and self._checks_written():
-            with code.when(self._shadow.differs(0), rarely=True):
+            with self._if_shadowed(self._shadow, rarely=True):
                 state = code.load(self._shadow + offset, U8)
                 with code.when(state.equals(UNWRITTEN), rarely=True):
-                    place, template = self._op.place, unwritten_message(self._tensor)
-                    self._lowering.fail_in_lane(lane, place, "uninitialized", template, self._index)
+                    self._report_unwritten(lane)
         return self._run(visit, offset, 1, list(operands))
+
+    def _if_shadowed(self, shadow: Reg, rarely: bool = False) -> AbstractContextManager[None]:
+        is_array = isinstance(self._tensor, Array)
+        return nullcontext() if is_array else self._code.when(shadow.differs(0), rarely)
+
+    def _report_unwritten(self, lane: Reg) -> None:
+        lowering, tensor = self._lowering, self._tensor
+        template = unwritten_message(tensor, _REMEDIES.get(getattr(tensor, "space", "")))
+        # If another warp is yet to write the element, a race is the better report. But an atomic
+        # in GM may hold the lock of the checks between cores.
+        if isinstance(tensor, Array) or self._op.instruction.gm == "read":
+            lowering.service(abi.STALL_WARP)
+        lowering.fail_in_lane(lane, self._op.place, "uninitialized", template, self._index)
 
     def _run(self, visit: Visit, offset: Reg, lanes: int, operands: list[Reg]) -> Reg | None:
         result = visit(self._base + offset * self._tensor.dtype.size, lanes, *operands)
-        if self._shadow and self._op.instruction.gm != "read":
+        if self._shadow and isinstance(self._tensor, Array):
+            if self._op.instruction.gm != "read":
+                self._code.store(self._shadow + offset, self._code.constant(WRITTEN, U8, lanes))
+        elif self._shadow and self._op.instruction.gm != "read":
             with self._code.when(self._shadow.differs(0)):
                 mark_run_written(self._lowering, self._tensor, self._shadow + offset, lanes)
         return result
 
     def _checks_written(self) -> bool:
-        return self._lowering.settings.checks == "all" and self._op.instruction.gm != "write"
+        reads = self._op.instruction.gm != "write"
+        return self._lowering.is_checked and reads and not self._op.place.allows("uninitialized")
 
 
 def _lower_load(lowering: SimtLowering, op: ir.Op) -> Reg | None:
@@ -173,16 +200,27 @@ def _lower_atomic(lowering: SimtLowering, op: ir.Op) -> Reg | None:
 
 
 def _lower_array(lowering: SimtLowering, op: ir.Op) -> Reg:
-    array, frame = op.options["array"], lowering.frame
+    array = op.options["array"]
     if array.space == "shared":
         return lowering.core_field("ub") + array.offset
+    frame = lowering.frame
     return frame.stack_base + (frame.stack_bytes + array.offset) * lowering.lanes
+
+
+def _lower_renewal(lowering: SimtLowering, op: ir.Op) -> None:
+    """Each time that a thread declares a local array, it is unwritten."""
+    code, array, lanes = lowering.code, op.options["renewed"], lowering.lanes
+    marks = lowering.marks_of(array, lowering.reg(op.operands[0]))
+    with code.loop(math.prod(array.shape) * lanes, lanes) as offset:
+        states = code.load(marks + offset, U8, lanes)
+        code.store(marks + offset, lowering.active().select(UNWRITTEN, states))
 
 
 warp_instruction("thread_load", _lower_load, replaces="scalar_load", gm="read")
 warp_instruction("thread_store", _lower_store, replaces="scalar_store", gm="write")
 ATOMIC = warp_instruction("atomic", _lower_atomic, "varying", gm="update")
 ARRAY = warp_instruction("array", _lower_array)
+RENEWAL = warp_instruction("renew_array", _lower_renewal)
 
 
 def _declare(b: Builder, shape: Any, dtype: Any, *, space: Space) -> ir.View:
@@ -193,6 +231,8 @@ def _declare(b: Builder, shape: Any, dtype: Any, *, space: Space) -> ir.View:
         raise b.error(f"an array cannot have the shape {extents}.")
     array = Array(space, b.dtype(dtype), extents)
     b.emit(ARRAY, [], array.address, array=array)
+    if space == "local" and b.settings.checks == "all":
+        b.emit(RENEWAL, [array.address], renewed=array)
     axes = tuple(ir.Axis(axis, 1, extent) for axis, extent in enumerate(extents))
     return ir.View(array, (0,) * len(extents), axes)
 

@@ -54,6 +54,7 @@ class Subroutine(ir.Region):
 @dataclass(frozen=True, eq=False)
 class WarpInstruction(Instruction):
     lanes: Lanes = "as operands"  # whether its result can differ between lanes
+    meets: bool = False  # it orders the accesses of the lanes that take part
 
 
 # What a SIMT kernel emits in place of an instruction of tile kernels.

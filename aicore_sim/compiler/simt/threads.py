@@ -74,7 +74,7 @@ def _lower_fence(lowering: SimtLowering, op: ir.Op) -> None:
 BLOCK_POSITION = warp_instruction("block_position", _lower_block_position, replaces="position")
 THREAD_POSITION = warp_instruction("thread_position", _lower_thread_position, "varying")
 SYNC_THREADS = warp_instruction("syncthreads", _lower_barrier)
-FENCE = warp_instruction("threadfence", _lower_fence)
+FENCE = warp_instruction("threadfence", _lower_fence, meets=True)
 warp_instruction("thread_check", _lower_check, replaces="check")
 warp_instruction("thread_print", _lower_print, replaces="print")
 warp_instruction("thread_sync_all", _lower_sync_all, replaces="SYNCALL", waits_for_blocks=True)

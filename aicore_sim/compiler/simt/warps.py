@@ -124,14 +124,16 @@ def _lower_reduce(lowering: SimtLowering, op: ir.Op) -> Reg:
 
 
 LANE = warp_instruction("lane_id", lambda lowering, _: lowering.lane_numbers(I64), "varying")
-BALLOT = warp_instruction("ballot", lambda w, op: w.active_where(w.reg(op.operands[0])), "uniform")
+BALLOT = warp_instruction(
+    "ballot", lambda w, op: w.active_where(w.reg(op.operands[0])), "uniform", meets=True
+)
 MASKED_BALLOT = warp_instruction(
     "masked_ballot", lambda w, op: operator.and_(*map(w.reg, op.operands))
 )
 MASK_CHECK = warp_instruction("mask_check", _lower_mask_check)
 NARROWING = warp_instruction("narrowed_ballot", _lower_narrowing)
-SHUFFLE = warp_instruction("shuffle", _lower_shuffle, "varying")
-REDUCE = warp_instruction("warp_reduce", _lower_reduce, "uniform")
+SHUFFLE = warp_instruction("shuffle", _lower_shuffle, "varying", meets=True)
+REDUCE = warp_instruction("warp_reduce", _lower_reduce, "uniform", meets=True)
 
 
 def check_conversion(b: Builder, x: Any, dtype: DType) -> None:
