@@ -143,8 +143,8 @@ def _lower_check(lowering: SimtLowering, op: ir.Op) -> None:
         cost = format_bytes(stack.gm_bytes(STACK_UNIT, settings))
         template += (
             f"it is in recursive call {{1:,}}, with {what}. Replace the recursion by iteration. "
-            f"Or set `{stack.setting}` to {{2}} or more, for the deepest call; each "
-            f"{STACK_UNIT} bytes cost {cost} of GM."
+            f"Or set `{stack.setting}` to {{2}} or more. That is only a lower bound, as deeper "
+            f"calls may follow; each {STACK_UNIT} bytes cost {cost} of GM."
         )
     with lowering.code.when(needed > size, rarely=True):
         values = [needed, frame.depth, needed + (STACK_UNIT - 1) & -STACK_UNIT]
