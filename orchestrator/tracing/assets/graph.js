@@ -1,7 +1,7 @@
 // The graph, left to right. Of a large one, it draws the tasks around the selected one.
 
 const MOST_NODES = 32, MOST_NEIGHBOURS = 8, MOST_STEPS = 4;
-const NODE = { width: 116, height: 24, across: 146, down: 32 };
+const NODE = { width: 132, height: 24, across: 160, down: 32 };
 
 // The ends of these edges, a few at most, those on the critical path first.
 function someEnds(edges, ends) {
