@@ -15,7 +15,7 @@ function tasksToDraw() {
   const chosen = new Map([[selected, 0]]);
   for (const [task, steps] of chosen) { // a map's loop also visits what is added meanwhile
     if (steps === MOST_STEPS) break;
-    if (steps && edgesInto(task).length + edgesFrom(task).length > 64) continue; // a hub leads everywhere
+    if (steps && edgesInto(task).length + edgesFrom(task).length > 24) continue; // a hub leads everywhere
     for (const other of [...someEnds(edgesInto(task), run.edgeFrom), ...someEnds(edgesFrom(task), run.edgeTo)]) {
       if (chosen.size < MOST_NODES && !chosen.has(other)) chosen.set(other, steps + 1);
     }
