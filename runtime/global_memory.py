@@ -11,17 +11,22 @@ import os
 import weakref
 
 from runtime.board import Board
-from runtime.history import PLANES, PLANES_END, History
+from runtime.history import (
+    HUGE_PAGE,
+    MADV_COLLAPSE,
+    MADV_POPULATE_WRITE,
+    PLANES,
+    PLANES_END,
+    History,
+)
 from runtime.libc import checked, libc, memory_file
-from runtime.records import round_up
+from runtime.records import fields, round_up
 
-HUGE_PAGE = 2 << 20
 ARENA_START = round_up(ctypes.sizeof(Board), HUGE_PAGE)
 # Smaller ranges keep their pages, since a warm page is twenty times quicker to use than a new one.
 DISCARD_BYTES = 32 << 20
 # Larger buffers get their pages only when touched, as they may be used in part.
 EAGER_BYTES = 256 << 20
-_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
 
@@ -89,8 +94,13 @@ class GlobalMemory:
         if start + size <= board.watched_bytes:
             for plane, following in itertools.pairwise((*PLANES, PLANES_END)):
                 first = plane * board.watched_bytes + start * (following - plane)
-                planes = board.history_offset + ctypes.sizeof(History)
-                self.discard(planes + first // 16, size * (following - plane) // 16)
+                first, length = (
+                    ctypes.sizeof(History) + first // 16,
+                    size * (following - plane) // 16,
+                )
+                self.discard(board.history_offset + first, length)
+                asked = board.history_offset + fields(History)["huge_pages"].offset
+                self.zero(asked + first // HUGE_PAGE, length // HUGE_PAGE + 1)
 
     def prefault(self, offset: int, size: int) -> None:
         """A hint before a large range is used. Huge pages come ten times quicker than small ones.
@@ -100,5 +110,5 @@ class GlobalMemory:
         first, last = round_up(offset, HUGE_PAGE), (offset + size) // HUGE_PAGE * HUGE_PAGE
         for start in range(first, last, HUGE_PAGE):
             self.bytes[start]  # a range with no page at all is not collapsed
-        if first < last and libc.madvise(self.address + first, last - first, _MADV_COLLAPSE):
-            libc.madvise(self.address + first, last - first, _MADV_POPULATE_WRITE)
+        if first < last and libc.madvise(self.address + first, last - first, MADV_COLLAPSE):
+            libc.madvise(self.address + first, last - first, MADV_POPULATE_WRITE)

@@ -17,6 +17,8 @@ VIEWS = 1 << 18
 RACES = 1 << 16
 WATCHES = 1 << 18  # more than the workers' rings can hold tokens for
 MAX_WATCHED_BYTES = 32 << 30
+HUGE_PAGE = 2 << 20
+MADV_POPULATE_WRITE, MADV_COLLAPSE = 23, 25
 
 # `Access.kind`
 READ, WRITE, ATOMIC = range(3)
@@ -25,14 +27,16 @@ HOST = -1
 # `Access.domain`. A lone task's is its start event, and a manual scope's is below WINDOWS.
 WINDOWS = -1
 
-# Where each plane starts, in sixteenths of `Board.watched_bytes`.
-VALUES_PLANE = 0  # for each element: what was last written
-ELEMENTS_PLANE = 16  # for each element of a split line: its state; for a counter: its last release
-STORED_BYTES_PLANE = 80  # for each line: the bytes that the last scalar stores changed
-LINES_PLANE = 82  # for each line: the state of all its elements, or that it is split
-STORERS_PLANE = 83  # for each line: the state of its scalar stores
-PLANES = (VALUES_PLANE, ELEMENTS_PLANE, STORED_BYTES_PLANE, LINES_PLANE, STORERS_PLANE)
-PLANES_END = 84
+# Where each plane starts, in sixteenths of `Board.watched_bytes`. The first three go by element.
+VALUES = 0  # what was last written
+ELEMENT_STATES = 16  # in a split line; and of a counter, its last release
+ELEMENT_CHANGERS = 80  # where a line's changers differ
+STORED_BYTES = 144  # those that the last scalar stores to a line changed, a bit for each
+LINE_STATES = 146  # of all the line's elements, or that it is split
+LINE_CHANGERS = 147  # the write that last changed each one's value, or that they differ
+STORER_STATES, STORER_CHANGERS = 148, 149  # likewise, with STORED_BYTES as a line's value
+PLANES = (VALUES, ELEMENT_STATES, ELEMENT_CHANGERS, STORED_BYTES, *range(LINE_STATES, 150))
+PLANES_END = 150
 
 # Bits of `Callable.order`
 SYNCHRONISES = 1  # its cores order each other while it runs
@@ -88,7 +92,6 @@ class Access(Record):
     core: U8
     slot: U8
     kind: U8
-    changed: U8  # a write, of other bits than the write before it
     covers: U8  # a write that every older access precedes
     mixed: U8  # an older access is of another domain
 
@@ -130,6 +133,7 @@ class Watch(Record):
     # that domain.
     retired: I64
     oldest_domain: I64
+    beside_scopes: I64  # if not, there are none
     synchronises: I64  # if not, `start` stands for all its accesses, and for its end
     party: Annotated[Party, Inline()]
     next_free: I64
@@ -154,6 +158,7 @@ class History(Record):
     window_floor: I64  # the host has waited for every access to a window below this number
     spreads: Shared  # counts the times that events were found to follow a race
     forgotten: Shared  # counts the times that a check needed what is no longer kept
+    copiers: Annotated[Shared, OWN_LINE]  # cores that have yet to copy values to the plane
     events: Annotated[Array[Event], Inline(EVENTS), OWN_LINE]
     parties: Annotated[Array[Party], Inline(EVENTS)]  # of the events that have a task
     frontier: Annotated[Array[I64], Inline(EVENTS)]  # the search's heap
@@ -161,3 +166,5 @@ class History(Record):
     views: Annotated[Array[TensorArgument], Inline(VIEWS)]
     races: Annotated[Array[Race], Inline(RACES)]
     watches: Annotated[Array[Watch], Inline(WATCHES), OWN_LINE]  # each rank uses its own
+    # Likewise. For each huge page from this record's on: whether it has been asked for.
+    huge_pages: Annotated[Array[U8], Inline(MAX_WATCHED_BYTES // HUGE_PAGE * PLANES_END // 15)]

@@ -105,7 +105,7 @@ def _available_memory() -> int:
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     for kind in (resource.RLIMIT_AS, resource.RLIMIT_FSIZE):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            limits.append(limit // 32)  # GM reserves 15 times its capacity, and needs company
+            limits.append(limit // 48)  # GM reserves 23 times its capacity, and needs company
     return min(limits) >> 20 << 20
 
 

@@ -31,7 +31,8 @@ from runtime.races.events import (
     unlock,
     watch_at,
 )
-from runtime.races.planes import aim, enter_range, enter_scalar_stores
+from runtime.races.planes import aim, enter_element, enter_range, enter_scalar_stores
+from runtime.races.values import finish_copies
 from runtime.records import CACHE_LINE
 
 _LONGEST_RUN_BYTES = 2048  # of a write in the log
@@ -69,12 +70,9 @@ def end_log(core: Core) -> None:
 @export
 def core_log_element(core: Core, tag: int, address: int, bits: int) -> None:
     shift = tag >> TAG_SHIFT_AT & 3
-    if tag & TAG_SHARES_LINE:
-        _note_scalar_store(core, tag, address, 1 << shift)
-    if tag & TAG_LOGGED:
-        place = _extend(core, tag, address, 1 << shift)
-        if tag & TAG_KIND == WRITE:
-            words_at(place)[0] = bits
+    place = _extend(core, tag, address, 1 << shift)
+    if tag & TAG_KIND == WRITE:
+        words_at(place)[0] = bits
 
 
 @export
@@ -134,11 +132,14 @@ def core_log_tile(
     lock(log.visit.history, log.pid)
     _enter_runs(core)
     _turn_to(core, tag)
+    log.visit.may_put_off = True
     for row in range(rows):
         start = address + (row * down << shift)
         if not enter_range(log.visit, start, start + size, source + row * pitch):
             break
+    log.visit.may_put_off = False
     unlock(log.visit.history)
+    finish_copies(log.visit)
 
 
 @native
@@ -168,21 +169,23 @@ def _extend(core: Core, tag: int, address: int, size: int) -> int:
 
 
 @native
-def _note_scalar_store(core: Core, tag: int, address: int, size: int) -> None:
-    log, line = core.log, address // CACHE_LINE
-    slot = (line ^ line // STORED_LINES) % STORED_LINES
-    stored = log.stored_lines[slot]
-    if stored.line != line:
-        if stored.line:
-            lock(log.visit.history, log.pid)
-            _turn_to(core, stored.tag)
-            enter_scalar_stores(log.visit, stored.line, stored.mask)
-            unlock(log.visit.history)
-        else:
+def _note_scalar_stores(core: Core, run: Run) -> None:
+    """A line is entered once, with all the bytes stored to it, unless another needs its place."""
+    log = core.log
+    for line in range(run.start // CACHE_LINE, (run.stop - 1) // CACHE_LINE + 1):
+        slot = (line ^ line // STORED_LINES) % STORED_LINES
+        stored = log.stored_lines[slot]
+        if not stored.line:
             log.used_lines[log.line_count] = slot
             log.line_count += 1
-        stored.line, stored.mask, stored.tag = line, 0, tag
-    stored.mask |= (1 << size) - 1 << address % CACHE_LINE
+        elif stored.line != line:
+            _turn_to(core, stored.tag)
+            enter_scalar_stores(log.visit, stored.line, stored.mask)
+            _turn_to(core, run.tag)
+        if stored.line != line:
+            stored.line, stored.mask, stored.tag = line, 0, run.tag
+        first, stop = max(run.start - line * CACHE_LINE, 0), run.stop - line * CACHE_LINE
+        stored.mask |= -1 << first & (-1 if stop >= CACHE_LINE else (1 << stop) - 1)
 
 
 @native
@@ -190,9 +193,12 @@ def enter_all(core: Core) -> None:
     """Before the core's order changes. This and what follows need the lock."""
     log = core.log
     _enter_runs(core)
+    tag = -1
     for index in range(log.line_count):
         stored = log.stored_lines[log.used_lines[index]]
-        _turn_to(core, stored.tag)
+        if stored.tag != tag:
+            tag = stored.tag
+            _turn_to(core, tag)
         enter_scalar_stores(log.visit, stored.line, stored.mask)
         stored.line = 0
     log.line_count = 0
@@ -206,7 +212,15 @@ def _enter_runs(core: Core) -> None:
         if run.tag != tag:
             tag = run.tag
             _turn_to(core, tag)
-        enter_range(log.visit, run.start, run.stop, address_of(run) + size_of(Run))
+        values = address_of(run) + size_of(Run)
+        if tag & TAG_SHARES_LINE:
+            _note_scalar_stores(core, run)
+        if not tag & TAG_LOGGED:
+            pass
+        elif run.stop - run.start == 1 << (tag >> TAG_SHIFT_AT & 3):
+            enter_element(log.visit, run.start, values)
+        else:
+            enter_range(log.visit, run.start, run.stop, values)
         offset += size_of(Run) + run.room
     if log.used:
         log.used = 0

@@ -140,6 +140,7 @@ def _start(cpu: Aicpu, node: Node, slots: int) -> None:
     watch.arrivals[0] = watch.arrivals[1] = 0
     watch.synchronises = board.callables[submission.callable].order & SYNCHRONISES
     watch.retired, watch.oldest_domain = cpu.tasks.retired, _domain(cpu, oldest_scope(cpu), 0)
+    watch.beside_scopes = watching.is_tracing
     party = watch.party
     party.task, party.step, party.rank = node.task, submission.id, board.rank
     party.site_code, party.site_instruction = submission.site_code, submission.site_instruction

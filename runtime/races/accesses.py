@@ -10,33 +10,40 @@ from runtime.races.events import event_at, precedes
 from runtime.races.visit import REMEMBERED, Visit
 
 STATE_MASK = (1 << 31) - 1
+NO_EXCUSE = -1
 # Steps of a search. Where order would only save work, a glance is enough.
 _GLANCE, _THOROUGH = 48, 2 * EVENTS
 
 
 @native
-def advance(visit: Visit, state: int, same: bool) -> int:
-    """The state after the visit's access. `same`: it writes the bits that were last written.
+def advance(visit: Visit, head: int, changer: int) -> int:
+    """The state that the visit's access makes of a living one. If it races: 0, and `visit.rival`.
 
-    If it races, this sets `visit.rival`.
+    For a write of the bits that are there already, `changer` is the write that brought them. That
+    and later ones are then no rivals. For any other access it is NO_EXCUSE.
     """
-    new, head = visit.access, living(visit, state)
-    older = head
-    own, is_latest = _access_at(visit, head), True
-    probe = head
+    new, older = visit.access, head
+    own, own_writes = _access_at(visit, head), 0
     while own and _is_own(new, own):
-        if own.kind == new.kind and (new.kind != WRITE or (same and is_latest)):
+        if own.kind == new.kind and new.kind != WRITE:
             return head
-        if own.kind == WRITE and new.kind == WRITE:
-            older = probe  # two different writes of its own are enough to race with any other
-        is_latest &= own.kind != WRITE
-        probe = own.older
-        own = _access_at(visit, probe)
-    if _two_stand_for_it(visit, head, same):
+        own_writes += own.kind == WRITE
+        own = _access_at(visit, own.older)
+    newest = _access_at(visit, head)
+    if new.kind == WRITE and own_writes > 1 and newest.kind == WRITE:
+        older = newest.older  # a core's first write stands for all that it has since replaced
+    if _two_stand_for_it(visit, head, changer):
         return head
-    new.changed, new.covers, new.witness = new.kind == WRITE and not same, new.kind == WRITE, 0
-    _find_rival(visit, head, same)
-    return _prepend(visit, 0 if visit.rival else older)
+    visit.rival, new.witness = NULL, 0
+    _find_rival(visit, head, changer)
+    return 0 if visit.rival else prepend(visit, older, changer == NO_EXCUSE)
+
+
+@native
+def is_excused(visit: Visit, state: int, changer: int) -> bool:
+    """Whether the write with this state wrote the bits that are there now."""
+    history = visit.history
+    return changer != NO_EXCUSE and number_of(history, state) >= number_of(history, changer)
 
 
 @native
@@ -48,7 +55,7 @@ def living(visit: Visit, state: int) -> int:
         if not access or access.serial != new.serial:
             return 0
         if access.domain == new.domain:
-            return state if _number(visit.history, state) >= visit.floor else 0
+            return state if number_of(visit.history, state) >= visit.floor else 0
         # Another scope's tasks may still be reading beside this one, but not beside a write.
         if access.domain < WINDOWS and new.kind != WRITE and event_at(visit.history, access.event):
             task = visit.history.parties[access.event & EVENTS - 1].task
@@ -60,7 +67,7 @@ def living(visit: Visit, state: int) -> int:
 
 
 @native
-def _number(history: History, state: int) -> int:
+def number_of(history: History, state: int) -> int:
     return history.access_count - (history.access_count - state & STATE_MASK)
 
 
@@ -71,7 +78,7 @@ def _access_at(visit: Visit, state: int) -> Access:
         return NULL
     if history.access_count - state & STATE_MASK < ACCESSES:
         return history.accesses[state & ACCESSES - 1]
-    if _number(history, state) >= visit.floor:
+    if number_of(history, state) >= visit.floor:
         history.forgotten += 1
     return NULL
 
@@ -82,62 +89,57 @@ def _is_own(new: Access, old: Access) -> bool:
 
 
 @native
-def _two_stand_for_it(visit: Visit, state: int, same: bool) -> bool:
+def _two_stand_for_it(visit: Visit, state: int, changer: int) -> bool:
     """Whatever races with a third block's like access races with one of the first two."""
     new, head = visit.access, _access_at(visit, state)
     if not head or head.event != new.event or head.kind != new.kind or head.block > new.block:
         return False
-    if new.kind == WRITE and (head.changed or not same):
-        return False
     second = _access_at(visit, head.older)
     if not second or second.event != new.event or second.kind != new.kind:
+        return False
+    if new.kind == WRITE and not is_excused(visit, head.older, changer):
         return False
     return second.block != head.block and second.block <= new.block
 
 
 @native
-def _find_rival(visit: Visit, state: int, same: bool) -> None:
-    new, history = visit.access, visit.history
-    excused, is_latest = same and new.kind == WRITE, True
+def _find_rival(visit: Visit, state: int, changer: int) -> None:
+    new = visit.access
     while state:
         old = _access_at(visit, state)
         if not old:
             return
-        state = old.older
+        following = old.older
         if old.domain != new.domain:
-            continue
-        if old.kind == new.kind and new.kind != WRITE:
+            pass
+        elif old.kind == new.kind and new.kind != WRITE:
             if not old.skip:
                 return
             if _is_before(visit, old, _GLANCE):
                 new.witness = old.event
                 return
-            if precedes(history, old.witness, new.event, _GLANCE):
+            if precedes(visit.history, old.witness, new.event, _GLANCE):
                 new.witness = old.witness
                 return
-            state = old.skip
-        elif old.kind == WRITE and excused:
-            is_before = _is_before(visit, old, _GLANCE)
-            if is_before and old.covers:
+            following = old.skip
+        elif old.kind == WRITE and is_excused(visit, state, changer):
+            if not old.covers:
+                following = old.skip
+            elif _is_before(visit, old, _GLANCE):
                 return
-            new.covers &= is_before
-            excused = is_latest = not old.changed
-            if not (is_before or old.changed or old.covers):
-                state = old.skip
         elif not _is_before(visit, old, _THOROUGH):
-            visit.rival, visit.rival_is_latest = _lowest_like(visit, old), is_latest
+            visit.rival, visit.rival_state = old, state
             return
         elif old.covers:
             return
-        elif old.changed:
-            is_latest = False
+        state = following
 
 
 @native
-def _lowest_like(visit: Visit, rival: Access) -> Access:
-    """Blocks come in any order, and the report should not show it."""
-    other = rival
-    while not other.changed:
+def lowest_rival(visit: Visit) -> Access:
+    """Of the rival and the like accesses beside it. Blocks come in any order, unlike a report."""
+    rival = other = visit.rival
+    while not other.covers:
         other = _access_at(visit, other.older)
         if not other or other.kind != rival.kind or other.domain != rival.domain:
             break
@@ -170,13 +172,14 @@ def _is_before(visit: Visit, old: Access, steps: int) -> bool:
 
 
 @native
-def _prepend(visit: Visit, older: int) -> int:
+def prepend(visit: Visit, older: int, follows_all: bool) -> int:
     new, history = visit.access, visit.history
-    place = (older * 5 + new.site * 37 + new.changed) % REMEMBERED
+    new.covers = follows_all and new.kind == WRITE
+    place = (older * 5 + new.site * 37 + new.covers) % REMEMBERED
     state = visit.made[place]
     if history.access_count - state & STATE_MASK < ACCESSES:
         known = history.accesses[state & ACCESSES - 1]
-        alike = known.site == new.site and known.kind == new.kind and known.changed == new.changed
+        alike = known.site == new.site and known.kind == new.kind and known.covers == new.covers
         if alike and known.older == older and _is_own(new, known):
             return state
     new.older, new.skip, new.mixed = older, older, False
@@ -184,7 +187,7 @@ def _prepend(visit: Visit, older: int) -> int:
     if previous:
         new.mixed = previous.mixed or previous.domain != new.domain
         alike = previous.kind == new.kind and previous.domain == new.domain
-        if alike and not (previous.changed or previous.covers):
+        if alike and not previous.covers:
             new.skip = previous.skip
     number = history.access_count + 1
     if not number & STATE_MASK:  # from here on, the oldest states could be taken for new ones

@@ -7,103 +7,105 @@ counts as empty.
 
 from runtime.board import Board, Buffer
 from runtime.history import (
-    ELEMENTS_PLANE,
-    LINES_PLANE,
-    STORED_BYTES_PLANE,
-    STORERS_PLANE,
-    VALUES_PLANE,
+    ELEMENT_CHANGERS,
+    ELEMENT_STATES,
+    HUGE_PAGE,
+    LINE_CHANGERS,
+    LINE_STATES,
+    STORED_BYTES,
+    STORER_CHANGERS,
+    STORER_STATES,
+    VALUES,
     WINDOWS,
     WRITE,
     History,
 )
 from runtime.native.functions import native
-from runtime.native.pointers import NULL, address_of, size_of, uint32s_at, words_at
+from runtime.native.pointers import address_of, at, size_of, uint32s_at, words_at
 from runtime.native.submissions import serial_of, span_of
 from runtime.native.system import load_bits, memcpy
-from runtime.races.accesses import STATE_MASK, advance, living
+from runtime.races.accesses import NO_EXCUSE, STATE_MASK, advance, living, number_of, prepend
+from runtime.races.values import LINE_SHIFT, await_copies, changer_of, keep_values, want_huge_page
 from runtime.races.verdicts import record_race
 from runtime.races.visit import Visit
 from runtime.records import CACHE_LINE, U32, Array
 
 _SPLIT = STATE_MASK + 1  # with the low bits of the buffer's serial number
-_LINE_SHIFT = CACHE_LINE.bit_length() - 1
-_ALL_DIFFER, _ALL_SAME, _SOME_SAME = range(3)
-_STOP = -1
 
 
 @native
 def aim(visit: Visit, buffer: Buffer) -> None:
     """Turn to a buffer. A window's planes are rank 0's, and hold every rank's part."""
-    board, access = visit.board, visit.access
+    board, access, shift = visit.board, visit.access, buffer.item_shift
     home = address_of(board)
-    visit.buffer, visit.base = buffer, home + buffer.offset
+    visit.buffer, visit.base, visit.old_state = buffer, home + buffer.offset, -1
     access.serial, access.domain = serial_of(buffer), visit.watch.domain
     visit.floor = visit.watch.floor
     if buffer.peer_count:
         home += board.leader_offset
         visit.base -= buffer.peer_rank * buffer.peer_stride
         access.domain, visit.floor = WINDOWS, visit.history.window_floor
-    visit.origin = home + size_of(Board)
-    visit.planes = home + board.history_offset + size_of(History)
-    visit.unit = board.watched_bytes // 16
-    visit.old_states[0] = visit.old_states[1] = -1
-
-
-@native
-def _line_states(visit: Visit, plane: int) -> Array[U32]:
-    """Indexed by an address's line."""
-    return uint32s_at(visit.planes + plane * visit.unit - 4 * (visit.origin >> _LINE_SHIFT))
-
-
-@native
-def _element_states(visit: Visit) -> Array[U32]:
-    """Indexed by an address over the size of an element."""
-    first = visit.planes + ELEMENTS_PLANE * visit.unit + 4 * (visit.base - visit.origin)
-    return uint32s_at(first - 4 * (visit.base >> visit.buffer.item_shift))
+    is_alone = access.kind == WRITE or buffer.peer_count != 0 or not visit.watch.beside_scopes
+    visit.dead_below = visit.floor if is_alone else 0
+    origin, unit = home + size_of(Board), board.watched_bytes // 16
+    planes = home + board.history_offset + size_of(History)
+    visit.home = at(History, home + board.history_offset)
+    visit.is_large = span_of(buffer) >= HUGE_PAGE
+    visit.to_values = planes + VALUES * unit - origin
+    by_element = planes + 4 * (visit.base - origin - (visit.base >> shift))
+    visit.element_states = uint32s_at(by_element + ELEMENT_STATES * unit)
+    visit.element_changers = uint32s_at(by_element + ELEMENT_CHANGERS * unit)
+    visit.stored_bytes = words_at(planes + STORED_BYTES * unit - 8 * (origin >> LINE_SHIFT))
+    by_line = planes - 4 * (origin >> LINE_SHIFT)
+    visit.line_states = uint32s_at(by_line + LINE_STATES * unit)
+    visit.line_changers = uint32s_at(by_line + LINE_CHANGERS * unit)
+    visit.storer_states = uint32s_at(by_line + STORER_STATES * unit)
+    visit.storer_changers = uint32s_at(by_line + STORER_CHANGERS * unit)
 
 
 @native
 def release_slot(visit: Visit, address: int) -> Array[U32]:
     """Where a counter's newest release is kept. Counters are wide, so their states leave room."""
-    states = address_of(_element_states(visit)) + 4 * (address >> visit.buffer.item_shift)
-    return uint32s_at(states + 2 * span_of(visit.buffer))
-
-
-@native
-def _value_at(visit: Visit, address: int) -> int:
-    return visit.planes + VALUES_PLANE * visit.unit + address - visit.origin
+    state = address_of(visit.element_states) + 4 * (address >> visit.buffer.item_shift)
+    return uint32s_at(state + 2 * span_of(visit.buffer))
 
 
 @native
 def enter_range(visit: Visit, start: int, stop: int, source: int) -> bool:
     """Enter an access to these bytes. A write's bits are at `source`. False if it lost a race."""
-    lines, writes = _line_states(visit, LINES_PLANE), visit.access.kind == WRITE
-    address, to_source = start, source - start
-    while address < stop:
-        line = address >> _LINE_SHIFT
-        state = lines[line]
-        end = min(line + 1 << _LINE_SHIFT, stop)
-        likeness = _SOME_SAME
-        if end - address == CACHE_LINE and (state < _SPLIT or state != _split_state(visit)):
-            old = state if state < _SPLIT else 0
-            compares = writes and living(visit, old) != 0
-            likeness = _compare_line(visit, address, to_source) if compares else _ALL_DIFFER
-            if likeness != _SOME_SAME:
-                new = _next_state(visit, old, likeness == _ALL_SAME, address, to_source)
-                if new == _STOP:
-                    break
-                lines[line] = new
-                while end + CACHE_LINE <= stop and lines[end >> _LINE_SHIFT] == state:
-                    if compares and _compare_line(visit, end, to_source) != likeness:
-                        break
-                    lines[end >> _LINE_SHIFT] = new
-                    end += CACHE_LINE
-        if likeness == _SOME_SAME and not _enter_elements(visit, address, end, to_source):
-            break
-        address = end
-    if writes:
-        memcpy(_value_at(visit, start), source, address - start)
-    return address == stop
+    lines, to_source = visit.line_states, source - start
+    while start < stop:
+        line = start >> LINE_SHIFT
+        state, end = lines[line], min(line + 1 << LINE_SHIFT, stop)
+        if end - start < CACHE_LINE or state == _split_state(visit):
+            if not _enter_elements(visit, start, end, to_source):
+                return False
+        else:
+            following = _end_of_run(lines, line, stop >> LINE_SHIFT)
+            end = following << LINE_SHIFT
+            new = _enter_alike(visit, state if state < _SPLIT else 0, start, end, to_source)
+            if not new:
+                return False
+            for index in range(line, following):
+                lines[index] = new
+        start = end
+    return True
+
+
+@native
+def enter_element(visit: Visit, address: int, source: int) -> None:
+    """`enter_range` for scattered elements: short, so that their cache misses overlap."""
+    shift, states = visit.buffer.item_shift, visit.element_states
+    is_split = visit.line_states[address >> LINE_SHIFT] == _split_state(visit)
+    is_new = is_split and number_of(visit.history, states[address >> shift]) < visit.dead_below
+    if not is_new or visit.old_state != 0:
+        enter_range(visit, address, address + (1 << shift), source)
+        return
+    states[address >> shift] = visit.new_state
+    if visit.access.kind == WRITE and shift == 2:
+        uint32s_at(address + visit.to_values)[0] = uint32s_at(source)[0]
+    elif visit.access.kind == WRITE:
+        memcpy(address + visit.to_values, source, 1 << shift)
 
 
 @native
@@ -112,66 +114,83 @@ def _split_state(visit: Visit) -> int:
 
 
 @native
-def _compare_line(visit: Visit, address: int, to_source: int) -> int:
-    bits = 8 << visit.buffer.item_shift
-    lowest = 1  # bit of each element in a word
-    for width in (8, 16, 32):
-        lowest |= lowest << width if width >= bits else 0
-    old, new = words_at(_value_at(visit, address)), words_at(address + to_source)
-    differing = equal = 0
-    for word in range(CACHE_LINE // 8):
-        difference = old[word] ^ new[word]
-        differing |= difference
-        equal |= difference - lowest & ~difference  # an element's top bit, if one of them is zero
-    if not differing:
-        return _ALL_SAME
-    return _SOME_SAME if equal & lowest << bits - 1 else _ALL_DIFFER
+def _end_of_run(states: Array[U32], first: int, stop: int) -> int:
+    """The first index whose state is not that of `first`."""
+    state, index = states[first], first + 1
+    while index + 16 <= stop:
+        differing = 0
+        for ahead in range(16):
+            differing |= states[index + ahead] ^ state
+        if differing:
+            break
+        index += 16
+    while index < stop and states[index] == state:
+        index += 1
+    return index
 
 
 @native
 def _enter_elements(visit: Visit, start: int, stop: int, to_source: int) -> bool:
     """Within one line."""
-    shift, lines = visit.buffer.item_shift, _line_states(visit, LINES_PLANE)
-    states, line = _element_states(visit), start >> _LINE_SHIFT
-    first, count = line << _LINE_SHIFT - shift, CACHE_LINE >> shift
-    whole = lines[line]
+    shift, lines, states = visit.buffer.item_shift, visit.line_states, visit.element_states
+    line = start >> LINE_SHIFT
+    first, last, whole = line << LINE_SHIFT - shift, line + 1 << LINE_SHIFT - shift, lines[line]
     if whole != _split_state(visit):
-        for element in range(first, first + count):
-            states[element] = whole if whole < _SPLIT else 0
+        want_huge_page(visit, address_of(states) + 4 * first)
+        for index in range(first, last):
+            states[index] = whole if whole < _SPLIT else 0
         lines[line] = _split_state(visit)
-    writes, new = visit.access.kind == WRITE, 0
-    for element in range(start >> shift, stop >> shift):
-        address, old, same = element << shift, states[element], False
-        if writes and old:
-            bits = load_bits(address + to_source, shift)
-            same = bits == load_bits(_value_at(visit, address), shift)
-        new = _next_state(visit, old, same, address, to_source)
-        if new == _STOP:
+    element = start >> shift
+    while element < stop >> shift:
+        following = _end_of_run(states, element, stop >> shift)
+        new = _enter_alike(visit, states[element], element << shift, following << shift, to_source)
+        if not new:
             return False
-        states[element] = new
-    if stop & CACHE_LINE - 1 == 0:
-        differing = 0
-        for element in range(first, first + count):
-            differing |= states[element] ^ new
-        if not differing:
-            lines[line] = new
+        for index in range(element, following):
+            states[index] = new
+        element = following
+    if element == last and _end_of_run(states, first, last) == last:
+        lines[line] = states[first]
     return True
 
 
 @native
-def _next_state(visit: Visit, old: int, same: bool, address: int, to_source: int) -> int:
-    known = 1 if same else 0
-    if visit.old_states[known] != old:
-        visit.rival = NULL
-        new = advance(visit, old, same and living(visit, old) != 0)
-        if visit.rival:
-            shift = visit.buffer.item_shift
-            bits = load_bits(address + to_source, shift) if visit.access.kind == WRITE else 0
-            rival_bits = load_bits(_value_at(visit, address), shift)
-            if not record_race(visit, False, address, bits, address, rival_bits):
-                return _STOP
-        visit.old_states[known], visit.new_states[known] = old, new
-    return visit.new_states[known]
+def _judge(visit: Visit, state: int) -> None:
+    if number_of(visit.history, state) < visit.dead_below:
+        state = 0
+    if state != visit.old_state:
+        visit.old_state, visit.living_state = state, living(visit, state)
+        visit.new_state = advance(visit, visit.living_state, NO_EXCUSE)
+
+
+@native
+def _enter_alike(visit: Visit, state: int, start: int, stop: int, to_source: int) -> int:
+    """For elements that have one state. Returns their new one, or 0 if the access lost a race."""
+    _judge(visit, state)
+    new = visit.new_state or _enter_contested(visit, start, stop, to_source)
+    if new and visit.access.kind == WRITE:
+        keep_values(visit, start, stop, to_source, new if visit.living_state else 0)
+    return new
+
+
+@native
+def _enter_contested(visit: Visit, start: int, stop: int, to_source: int) -> int:
+    """Something is not ordered before the access, which is a race unless the bits are the same."""
+    shift, head = visit.buffer.item_shift, visit.living_state
+    new, judged = head, NO_EXCUSE - 1
+    await_copies(visit)
+    for address in range(start, stop, 1 << shift):
+        changer = excuse = changer_of(visit, address)
+        source, value = address + to_source, address + visit.to_values
+        if visit.access.kind != WRITE or load_bits(source, shift) != load_bits(value, shift):
+            excuse = NO_EXCUSE
+        if excuse != judged:
+            judged, state = excuse, advance(visit, head, excuse)
+            if not state:
+                stays = record_race(visit, False, address, address, source, changer)
+                return prepend(visit, 0, True) if stays else 0
+            new = new if state == head else state
+    return new
 
 
 @native
@@ -181,19 +200,21 @@ def enter_scalar_stores(visit: Visit, line: int, stored: int) -> None:
     The chip writes the whole line back. So this is a write of the line, which only a write of
     the same bytes does not race with.
     """
-    storers = _line_states(visit, STORERS_PLANE)
-    masks = words_at(visit.planes + STORED_BYTES_PLANE * visit.unit)
-    index = line - (visit.origin >> _LINE_SHIFT)
-    old = living(visit, storers[line])
-    visit.rival = NULL
-    new = advance(visit, old, old != 0 and masks[index] == stored)
-    if visit.rival:
-        theirs, start = masks[index], line << _LINE_SHIFT
+    _judge(visit, visit.storer_states[line])
+    new, theirs = visit.new_state, visit.stored_bytes[line]
+    if not new:
+        excuse = visit.storer_changers[line] if stored == theirs else NO_EXCUSE
+        new = advance(visit, visit.living_state, excuse)
+    if not new:
+        start = line << LINE_SHIFT
         ours_at = start + _lowest_bit(stored & ~theirs or stored)
         theirs_at = start + _lowest_bit(theirs & ~stored or theirs)
-        if not record_race(visit, True, ours_at, 0, theirs_at, 0):
+        if not record_race(visit, True, ours_at, theirs_at, start, NO_EXCUSE):
             return
-    storers[line], masks[index] = new, stored
+        new = prepend(visit, 0, True)
+    if stored != theirs:
+        visit.storer_changers[line], visit.stored_bytes[line] = new, stored
+    visit.storer_states[line] = new
 
 
 @native

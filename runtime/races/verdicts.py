@@ -3,22 +3,24 @@
 from runtime.history import EVENTS, HOST, RACES, VIEWS, WRITE, Access, History, Race, Side
 from runtime.native.functions import native
 from runtime.native.pointers import address_of, copy_record, on_stack, size_of
-from runtime.native.system import memset
-from runtime.races.accesses import comes_first
+from runtime.native.system import load_bits, memset
+from runtime.races.accesses import comes_first, is_excused, lowest_rival
 from runtime.races.events import event_at, race_before
 from runtime.races.visit import Visit
 
 
 @native
 def record_race(
-    visit: Visit, false_sharing: bool, address: int, bits: int, rival_address: int, rival_bits: int
+    visit: Visit, false_sharing: bool, address: int, rival_address: int, source: int, changer: int
 ) -> bool:
-    """Returns whether the visit's access comes before its rival in the program.
+    """A write's bits are at `source`. Returns whether it comes before its rival in the program.
 
     The one that does stays in the plane, so that the first pair is found in whatever order the
     cores run.
     """
     history, watch, buffer = visit.history, visit.watch, visit.buffer
+    is_latest = is_excused(visit, visit.rival_state, changer)
+    visit.rival = lowest_rival(visit)
     is_first = comes_first(visit, visit.access, visit.rival)
     race = on_stack(Race)
     memset(address_of(race), 0, size_of(Race))
@@ -26,9 +28,9 @@ def record_race(
     race.barriers, race.dtype = visit.barriers, buffer.dtype
     race.owner = (address - visit.base) // buffer.peer_stride if buffer.peer_count else -1
     ours, theirs = race.sides[0 if is_first else 1], race.sides[1 if is_first else 0]
-    _describe(visit, ours, visit.access, address, bits)
-    _describe(visit, theirs, visit.rival, rival_address, rival_bits)
-    theirs.has_bits &= visit.rival_is_latest
+    _describe(visit, ours, visit.access, address, source)
+    _describe(visit, theirs, visit.rival, rival_address, address + visit.to_values)
+    theirs.has_bits &= is_latest
 
     number = watch.race or race_before(history, visit.access.event, watch.host)
     number = number or race_before(history, visit.rival.event, watch.host)
@@ -47,7 +49,7 @@ def record_race(
 
 
 @native
-def _describe(visit: Visit, side: Side, access: Access, address: int, bits: int) -> None:
+def _describe(visit: Visit, side: Side, access: Access, address: int, source: int) -> None:
     history, buffer = visit.history, visit.buffer
     is_ours = access.event == visit.access.event
     party = visit.watch.party if is_ours else history.parties[access.event & EVENTS - 1]
@@ -57,10 +59,11 @@ def _describe(visit: Visit, side: Side, access: Access, address: int, bits: int)
     if history.view_count - view <= VIEWS:
         copy_record(side.tensor, history.views[view % VIEWS])
     offset = address - visit.base
-    side.element = (offset % buffer.peer_stride if buffer.peer_count else offset) >> (
-        buffer.item_shift
-    )
-    side.bits, side.has_bits = bits, access.kind == WRITE
+    if buffer.peer_count:
+        offset %= buffer.peer_stride
+    side.element = offset >> buffer.item_shift
+    if access.kind == WRITE:
+        side.bits, side.has_bits = load_bits(source, buffer.item_shift), True
 
 
 @native

@@ -7,6 +7,17 @@ from runtime.history import Access, History, Watch
 from runtime.records import I64, U32, Array, Inline, Record, record
 
 REMEMBERED = 256
+COPIES = 256
+
+
+@record
+class Copy(Record):
+    """The arguments of a `keep_values` that is put off until the lock is free."""
+
+    start: I64
+    stop: I64
+    to_source: I64
+    write: I64
 
 
 @record
@@ -20,14 +31,26 @@ class Visit(Record):
     access: Annotated[Access, Inline()]  # what each list gets
     barriers: I64  # that the core has passed
     floor: I64
+    dead_below: I64  # an access below this number is of no use to any domain
     rival: Access  # that `advance` found it to race with
-    rival_is_latest: I64  # the rival's value is the one in the plane
-    # See `planes`.
-    base: I64
-    origin: I64
-    planes: I64
-    unit: I64
-    # The last result of `advance`, for other bits and for the same bits.
-    old_states: Annotated[Array[I64], Inline(2)]
-    new_states: Annotated[Array[I64], Inline(2)]
+    rival_state: I64
+    # The planes, placed so that an address over the size of a line or an element indexes them.
+    home: History  # that they follow
+    is_large: I64
+    base: I64  # the buffer's address
+    to_values: I64  # from an address
+    element_states: Array[U32]
+    element_changers: Array[U32]
+    stored_bytes: Array[I64]
+    line_states: Array[U32]
+    line_changers: Array[U32]
+    storer_states: Array[U32]
+    storer_changers: Array[U32]
+    # The last state that was judged, what of it is living, and what follows: 0 if it has a rival.
+    old_state: I64
+    living_state: I64
+    new_state: I64
+    may_put_off: I64
+    copy_count: I64
+    copies: Annotated[Array[Copy], Inline(COPIES)]
     made: Annotated[Array[U32], Inline(REMEMBERED)]  # so that a loop makes no new lists for ever
