@@ -111,6 +111,8 @@ def arithmetic(
 
 
 def _in_float32(formula: Callable[..., Reg], op: ir.Op, *operands: Reg) -> Reg:
+    if formula is logarithms.log and operands[0].dtype is F16:
+        formula = logarithms.log_of_float16
     return numerics.in_float32(formula, *operands)
 
 

@@ -111,3 +111,14 @@ def test_a_rearranged_tile_may_be_stored_over_its_source(run, module_from, step)
     x = np.arange(256, dtype=np.float32).reshape(16, 16)
     [result] = run(module_from(source).kernel, x)
     np.testing.assert_array_equal(result, x.T if step == "tile.T" else 255 - x)
+
+
+def test_the_logarithm_of_every_float16(run):
+    @pl.kernel
+    def logarithm(x: pl.In, out: pl.Out):
+        pl.store(out, pl.log(pl.load(x)))
+
+    x = np.arange(1 << 16, dtype=np.uint16).view(np.float16).reshape(256, 256)
+    with np.errstate(all="ignore"):
+        expected = np.log(x.astype(np.float64)).astype(np.float16)
+    assert not differences(run(logarithm, x, np.zeros_like(x))[1], expected, 1).any()
