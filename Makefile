@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/python -m orchestrator run vector_example
 
 test: .venv/.dev-installed .venv/compose
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
