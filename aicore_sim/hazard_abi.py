@@ -6,7 +6,7 @@
 
 from typing import Annotated
 
-from runtime.limits import MAX_TENSORS
+from runtime.limits import MAX_RANK, MAX_TENSORS
 from runtime.records import CACHE_LINE, I32, I64, OWN_LINE, Array, Inline, Record, record
 
 PIPES = ("S", "MTE2", "MTE1", "M", "V", "MTE3", "FIX")
@@ -15,13 +15,14 @@ CLOCK_LANES = 8  # one for each pipe, and a spare that makes a clock one vector
 
 # A *tag* describes an access. From the lowest bit: whether it writes, its pipe, its tensor's slot,
 # what its line allows, and its site.
-TAG_WRITES, TAG_PIPE_AT, TAG_SLOT_AT, TAG_SITE_AT = 1, 1, 4, 12
+TAG_WRITES, TAG_PIPE_AT, TAG_SLOT_AT, TAG_SITE_AT = 1, 1, 4, 13
 ALLOWS_PIPE_HAZARD, ALLOWS_STALE_READ, ALLOWS_UNFLUSHED_STORE = 1 << 9, 1 << 10, 1 << 11
+ALLOWS_FALSE_SHARING = 1 << 12
 LOGS = 2 * len(PIPES)  # the bits of a tag below its slot pick one
 
 # Services, as in `abi`. A *block* is (address, bytes of an item, rows, bytes from row to row,
 # columns, bytes from column to column).
-START_ORDER = "core_start_order"  # (tensors, ledgers)
+START_ORDER = "core_start_order"  # (tensors, ledgers, the bits of the pipes on the chip, and in GM)
 DRAIN_PIPES = "core_drain_pipes"  # ()
 ORDER_ON_CHIP = "core_order_on_chip"  # (ledger, tag, address, rows, bytes of a row, pitch)
 RENAME_TILE = "core_rename_tile"  # (new ledger, ledger, address, rows, bytes of a row, pitch)
@@ -30,6 +31,7 @@ USE_LINE = "core_use_line"  # (tag, address, log2 of its bytes): one that goes t
 FLUSH_LINES = "core_flush_lines"  # (block)
 FLUSH_ALL_LINES = "core_flush_all_lines"  # ()
 REQUIRE_FLUSHED = "core_require_flushed"  # ()
+MET_OTHERS = "core_met_others"  # (the pipe that told another core to go on, or -1): after any sync
 START_MARKS = "core_start_marks"  # (cells, bytes of marks, how many of the first must be zero)
 # These two take (cell, the offset of its marks, their number, how many of those are in use,
 # the offset of a part among them, its pitch, marks to an element, rows, columns), and then:
@@ -46,6 +48,7 @@ SERVICES = (
     FLUSH_LINES,
     FLUSH_ALL_LINES,
     REQUIRE_FLUSHED,
+    MET_OTHERS,
     START_MARKS,
     READ_MARKS,
     WRITE_MARKS,
@@ -55,6 +58,9 @@ SERVICES = (
 # The fault values of a report. WHERE is an on-chip address, a flag's id, or how many ranks away a
 # tensor's element is. The index of that element, or of one in a tile, starts at INDEX.
 FINDING, OTHER_SITE, FILL_SITE, WHERE, INDEX = range(5)
+# If another core made a line stale, the last say which. WRITER_CALLABLE is else -1. The place is
+# the core, its block and the number of blocks, 16 bits each from the lowest.
+WRITER_CALLABLE, WRITER_RANK, WRITER_PLACE = range(INDEX + MAX_RANK, INDEX + MAX_RANK + 3)
 UNORDERED, SET_TWICE, LEFT_SET, STALE, ERASES, BYPASSED, LEFT_DIRTY, UNWRITTEN_USE = range(8)
 
 MAX_LEDGERS = 1 << 16  # more than the on-chip memories have addresses for tiles
@@ -99,6 +105,7 @@ class Ledger(Record):
     """The accesses to one tile, one set of overlapping buffers, or one buffer in GM."""
 
     used: I64  # a bit for each log that counts
+    pipes: I64  # a bit for each that may use it
     logs: Annotated[Array[Log], Inline(LOGS)]
 
 
@@ -112,8 +119,11 @@ class Line(Record):
     newer: "Line"
     item_shift: I64
     fill_tag: I64
+    fill_event: I64  # in `runtime.races`, if the core is watched
+    meetings: I64  # `Hazards.meetings`, when it was last compared with other cores' writes
     dirty: I64
     stale: I64  # bit n: GM's element n has been written since the line came in
+    foreign: I64  # bit n: by another core, so that its tag is a state of `runtime.races` instead
     # For each element: the tag of the write that made it stale, else of its scalar store, or 0.
     tags: Annotated[Array[I32], Inline(CACHE_LINE)]
 
@@ -139,7 +149,7 @@ class Origin(Record):
 class Hazards(Record):
     # For each pipe: up to which tick each pipe's work is over before its own next work starts.
     clocks: Annotated[Array[I64], Inline(CLOCK_LANES * CLOCK_LANES), OWN_LINE]
-    drained: Annotated[Array[I64], Inline(CLOCK_LANES)]  # the same, for the next work of any pipe
+    tensor_count: I64
     ledgers: Array[Ledger]  # first one for each tensor
     ledger_of_slot: Annotated[Array[I64], Inline(MAX_TENSORS)]  # views of one buffer share one
 
@@ -147,6 +157,8 @@ class Hazards(Record):
     oldest_line: Line
     newest_line: Line
     line_count: I64
+    dirty_count: I64
+    meetings: I64  # counts the barriers, FIFO operations and signals
     spare_lines: Line
     spare_count: I64
     quick_lines: Annotated[Array[QuickLine], Inline(1 << QUICK_LINE_BITS)]

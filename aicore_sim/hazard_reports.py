@@ -8,6 +8,50 @@ from aicore_sim import hazard_abi as abi
 from aicore_sim.compiled import Access, BufferLayout, Site
 
 
+def writer_of(values: Sequence[int]) -> tuple[int, int, int, int, int] | None:
+    """The rank, callable, core, block and blocks of another core whose write made a line stale."""
+    if values[abi.FINDING] not in (abi.STALE, abi.ERASES) or values[abi.WRITER_CALLABLE] < 0:
+        return None
+    core, block, blocks = (values[abi.WRITER_PLACE] >> shift & 0xFFFF for shift in (0, 16, 32))
+    return values[abi.WRITER_RANK], values[abi.WRITER_CALLABLE], core, block, blocks
+
+
+def explain_stale_line(
+    site: Site, sites: Sequence[Site], values: Sequence[int], writer: str, write: Site
+) -> tuple[str, str]:
+    assert site.access
+    element = _element(site.access, values)
+    what = f"it reads {element} from a cached line that is older than a write to it by {writer}."
+    if values[abi.FINDING] == abi.ERASES:
+        what = (
+            f"it stores {element} into a cached line that is older than a write by {writer}. The "
+            "whole line is written back, which undoes that write."
+        )
+    return "stale-read", (
+        f"{what} Add `pl.dcci({_tensor(site.access, values)})` before this line, after the wait "
+        f"for that write.\n{quoted(sites[values[abi.FILL_SITE]], 'the line was cached at')}\n"
+        f"{quoted(write, 'the write is at')}"
+    )
+
+
+def explain_late_access(access: Access, is_remote: bool) -> tuple[str, str, str]:
+    """The kind of error, the problem and the remedy, for an access that outlasts a sync."""
+    step = "the `pl.sync_all()`, `pl.notify` or FIFO operation"
+    if access.pipe == "S":
+        tensor = f"pl.peer({access.name}, rank)" if is_remote else access.name
+        return (
+            "unflushed-store",
+            "That scalar store is still in its core's data cache when the other core is told to go "
+            "on, and the whole 64-byte line is written back later.",
+            f"Add `pl.dcci({tensor})` after the store, before {step}.",
+        )
+    return (
+        "pipe-hazard",
+        f"That transfer on {access.pipe} may not be over when the other core is told to go on.",
+        f"Add {flag_pair(access.pipe, 'S', access)} after it, before {step}.",
+    )
+
+
 def explain_hazard(site: Site, sites: Sequence[Site], values: Sequence[int]) -> tuple[str, str]:
     """The kind of error, and what happened. The lines of `site` itself are left to the caller."""
     finding, other = values[abi.FINDING], sites[values[abi.OTHER_SITE]]
@@ -36,21 +80,7 @@ def explain_hazard(site: Site, sites: Sequence[Site], values: Sequence[int]) -> 
             f"its scalar store to {element} is still in its data cache when {other.access.pipe} "
             f"{effect}. Add {flush} between the two.\n{quoted(other, 'the later access is at')}"
         )
-    stale = stale_line(element, finding == abi.ERASES, f"its own {other.access.pipe} pipe")
-    return "stale-read", (
-        f"{stale} Add {flush} before this line, once that write has finished.\n"
-        f"{quoted(sites[values[abi.FILL_SITE]], 'the line was cached at')}\n"
-        f"{quoted(other, 'the write is at')}"
-    )
-
-
-def stale_line(element: str, is_store: bool, writer: str) -> str:
-    if is_store:
-        return (
-            f"it stores {element} into a cached line that is older than a write by {writer}. The "
-            "whole line is written back, which undoes that write."
-        )
-    return f"it reads {element} from a cached line that is older than a write to it by {writer}."
+    return explain_stale_line(site, sites, values, f"its own {other.access.pipe} pipe", other)
 
 
 def quoted(site: Site, label: str) -> str:

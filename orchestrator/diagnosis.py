@@ -6,7 +6,8 @@ import textwrap
 import weakref
 
 from aicore_sim.compiled import Site
-from aicore_sim.hazard_reports import explain_hazard
+from aicore_sim.hazard_abi import OTHER_SITE
+from aicore_sim.hazard_reports import explain_hazard, explain_stale_line, writer_of
 from orchestrator.activity import describe_snapshot
 from orchestrator.call_site import CallSite, source_of
 from orchestrator.connection import Connection
@@ -169,13 +170,23 @@ class Diagnosis:
             blocks > 1
         )
 
+    def _hazard(self, failure: Failure, site: Site) -> tuple[str, str]:
+        sites = self.launcher.variants.loaded[failure.callable].sites
+        values = [failure.fault.values[index] for index in range(FAULT_VALUES)]
+        if not (writer := writer_of(values)):
+            return explain_hazard(site, sites, values)
+        rank, callable_, *place = writer
+        owner = self.watch.ranks[rank]
+        loaded = owner.launcher.variants.loaded[callable_]
+        write = loaded.sites[values[OTHER_SITE]]
+        return explain_stale_line(site, sites, values, owner.who(loaded, *place), write)
+
     def _what_happened(self, failure: Failure, site: Site | None) -> tuple[str, str]:
         cause, values = failure.fault.cause, failure.fault.values
         if cause == CHECK_FAILED:
             assert site
             if site.access:
-                sites = self.launcher.variants.loaded[failure.callable].sites
-                return explain_hazard(site, sites, [values[n] for n in range(FAULT_VALUES)])
+                return self._hazard(failure, site)
             if site.thread_access:
                 sites = self.launcher.variants.loaded[failure.callable].sites
                 lanes = self.connection.settings.chip.warp_size

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from aicore_sim.hazard_reports import explain_late_access
 from orchestrator.call_site import CallSite
 from orchestrator.deadlock import is_up, progress_if_quiet
 from orchestrator.launch.variants import Command
@@ -18,6 +19,7 @@ from runtime.history import (
     ACCESSES,
     ATOMIC,
     EVENTS,
+    LATE,
     MAX_WATCHED_BYTES,
     RACES,
     READ,
@@ -138,11 +140,13 @@ def explain_race(rank: "Diagnosis", number: int) -> tuple[str, str]:
     """The kind of error, and its message."""
     race = _race(rank, number)
     first, second = _sides(race)
-    accesses, places, submits = [], [], []
+    accesses, places, submits, late = [], [], [], None
     for side, ordinal in ((first, "first"), (second, "second")):
         owner, party, access = rank.watch.ranks[side.party.rank], side.party, side.access
         loaded = owner.launcher.variants.loaded[party.callable]
-        site = loaded.sites[access.site]
+        site = loaded.sites[access.site & ~LATE]
+        if site.access:  # one that is late; see `aicore_sim.core.across_cores`
+            late = explain_late_access(site.access, race.owner not in (-1, party.rank))
         element = _element(site.template, side) + f" of rank {race.owner}" * (race.owner >= 0)
         who = owner.who(loaded, access.core, access.block, party.blocks)
         accesses.append(f"{who}{',' * (party.blocks > 1)} {_what(race, side, element)}")
@@ -155,8 +159,10 @@ def explain_race(rank: "Diagnosis", number: int) -> tuple[str, str]:
     kind = "false-sharing" if race.false_sharing else "data-race"
     problem = _SHARED_LINE if race.false_sharing else "Nothing orders the two."
     remedy = _remedy(race, str(submits[0]), rank.watch.ranks[first.party.rank])
+    kind, problem, remedy = late or (kind, problem, remedy)
+    allowable = "its line" if late else "either line"
     summary = (
-        f"{accesses[0]}, and {accesses[1]}. {problem} {remedy} If it is harmless, end either line "
+        f"{accesses[0]}, and {accesses[1]}. {problem} {remedy} If it is harmless, end {allowable} "
         f"with `# ringside: allow({kind})`."
     )
     return kind, "\n".join([summary, *places[0], *places[1]])
@@ -174,7 +180,7 @@ def _same_task(race: Race) -> bool:
 
 
 def _what(race: Race, side: Side, element: str) -> str:
-    if race.false_sharing:
+    if race.false_sharing or (side.access.site & LATE and side.access.kind != READ):
         return f"stores to {element}"
     if any(other.access.kind != WRITE for other in _sides(race)):
         return f"{_VERBS[side.access.kind]} {element}"

@@ -22,6 +22,8 @@ MADV_POPULATE_WRITE, MADV_COLLAPSE = 23, 25
 
 # `Access.kind`
 READ, WRITE, ATOMIC = range(3)
+# In `Access.site`: it stands for an earlier one that is not over (`aicore_sim.core.across_cores`).
+LATE = 1 << 30
 # `Event.task`, of what the host has waited for
 HOST = -1
 # `Access.domain`. A lone task's is its start event, and a manual scope's is below WINDOWS.

@@ -229,12 +229,15 @@ class Seat(NamedTuple):
 
 
 class Check:
-    """Adds code at a kernel's start, before its operations and at its end. See `hazards`."""
+    """Adds code at a kernel's start, around its operations and at its end. See `hazards`."""
 
     def start(self, lowering: Lowering) -> None:
         pass
 
     def before(self, lowering: Lowering, op: Op) -> None:
+        pass
+
+    def after(self, lowering: Lowering, op: Op) -> None:
         pass
 
     def finish(self, lowering: Lowering) -> None:

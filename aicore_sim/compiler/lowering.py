@@ -85,7 +85,11 @@ class Lowering:
         for node in block:
             if self.program.checks and isinstance(node, ir.Op):
                 self.check_before(node)
-            getattr(self, f"_{type(node).__name__}")(node)
+                self._Op(node)
+                for check in self.program.checks:
+                    check.after(self, node)
+            else:
+                getattr(self, f"_{type(node).__name__}")(node)
 
     def check_before(self, op: ir.Op) -> None:
         for check in self.program.checks:

@@ -131,7 +131,7 @@ def core_log_tile(
         return
     lock(log.visit.history, log.pid)
     _enter_runs(core)
-    _turn_to(core, tag)
+    turn_to(core, tag)
     log.visit.may_put_off = True
     for row in range(rows):
         start = address + (row * down << shift)
@@ -179,9 +179,9 @@ def _note_scalar_stores(core: Core, run: Run) -> None:
             log.used_lines[log.line_count] = slot
             log.line_count += 1
         elif stored.line != line:
-            _turn_to(core, stored.tag)
+            turn_to(core, stored.tag)
             enter_scalar_stores(log.visit, stored.line, stored.mask)
-            _turn_to(core, run.tag)
+            turn_to(core, run.tag)
         if stored.line != line:
             stored.line, stored.mask, stored.tag = line, 0, run.tag
         first, stop = max(run.start - line * CACHE_LINE, 0), run.stop - line * CACHE_LINE
@@ -198,7 +198,7 @@ def enter_all(core: Core) -> None:
         stored = log.stored_lines[log.used_lines[index]]
         if stored.tag != tag:
             tag = stored.tag
-            _turn_to(core, tag)
+            turn_to(core, tag)
         enter_scalar_stores(log.visit, stored.line, stored.mask)
         stored.line = 0
     log.line_count = 0
@@ -211,7 +211,7 @@ def _enter_runs(core: Core) -> None:
         run = at(Run, address_of(log.runs) + offset)
         if run.tag != tag:
             tag = run.tag
-            _turn_to(core, tag)
+            turn_to(core, tag)
         values = address_of(run) + size_of(Run)
         if tag & TAG_SHARES_LINE:
             _note_scalar_stores(core, run)
@@ -228,7 +228,7 @@ def _enter_runs(core: Core) -> None:
 
 
 @native
-def _turn_to(core: Core, tag: int) -> None:
+def turn_to(core: Core, tag: int) -> None:
     log, visit = core.log, core.log.visit
     history, watch, access = visit.history, visit.watch, visit.access
     if not log.is_open:

@@ -4,8 +4,22 @@ Here a line stays from its first use until `pl.dcci`. So no verdict depends on t
 `data_cache`, which go by addresses and by time.
 """
 
-from aicore_sim.abi import CACHE_HASH
+from aicore_sim.core.across_cores import (
+    enter_late_stores,
+    is_watched,
+    log_late_store,
+    log_late_transfers,
+    note_others_writes,
+)
 from aicore_sim.core.blocks import first_shared_byte, next_byte, set_block, set_rows
+from aicore_sim.core.line_table import (
+    bring_in,
+    find_line,
+    forget,
+    forget_all,
+    quick_line,
+    slow_down,
+)
 from aicore_sim.core.pipe_order import (
     enter_in_gm,
     find_rival,
@@ -29,29 +43,28 @@ from aicore_sim.hazard_abi import (
     TAG_SITE_AT,
     TAG_WRITES,
     UNORDERED,
+    WRITER_CALLABLE,
+    WRITER_PLACE,
+    WRITER_RANK,
     Block,
     Hazards,
     Line,
     QuickLine,
 )
+from runtime.history import ACCESSES, EVENTS
 from runtime.native.functions import export, native
-from runtime.native.pointers import NULL, address_of, at, on_stack, size_of, words_at
-from runtime.native.system import allocate, ceil_log2, free, memset, reserve_pages
+from runtime.native.pointers import address_of, on_stack, size_of
+from runtime.native.system import ceil_log2, memset
 from runtime.records import CACHE_LINE
 
-_BUCKETS = 65_521  # a prime, so that neighbours stay neighbours and strides do not collide
-_MOST_SPARES = 1 << 16
 _FLUSH = -1  # in place of a tag
 
 
 @export
-def core_start_order(core: Core, tensors: int, ledgers: int) -> None:
+def core_start_order(core: Core, tensors: int, ledgers: int, pipes: int, pipes_in_gm: int) -> None:
     hazards = core.context.hazards
-    restart_order(core, tensors, ledgers)
-    if not hazards.buckets:
-        hazards.buckets = words_at(reserve_pages(8 * _BUCKETS))
-    while hazards.newest_line:
-        _forget(hazards, hazards.newest_line)
+    restart_order(core, tensors, ledgers, pipes, pipes_in_gm)
+    forget_all(hazards)
 
 
 @export
@@ -63,23 +76,68 @@ def core_use_line(core: Core, tag: int, address: int, shift: int) -> None:
     if is_busy:
         set_rows(block, address, 1, 1 << shift, 0)
         _require_order(core, tag, block, shift)
-    line, element = _find(hazards, number), address % CACHE_LINE >> shift
+    line, element = find_line(hazards, number), address % CACHE_LINE >> shift
     if not line:
-        line = _bring_in(hazards, number, tag, shift)
+        line = bring_in(hazards, number, tag, shift)
+        line.fill_event = core.log.event if core.context.watched else 0
         if is_busy:
             _note_unfinished_writes(hazards, line)
+    _catch_up(core, line)
     if tag & TAG_WRITES:
+        hazards.dirty_count += not line.dirty
         line.dirty, line.tags[element] = True, tag
         line.stale &= ~(1 << element)
     elif line.stale >> element & 1 and not tag & ALLOWS_STALE_READ:
-        core.context.fault_values[FILL_SITE] = line.fill_tag >> TAG_SITE_AT
-        report_in_gm(core, STALE, tag, line.tags[element], address, shift)
+        _report_stale(core, STALE, tag, address, line, element)
     if not (is_busy or line.stale):
-        quick = _quick(hazards, number)
+        quick = quick_line(hazards, number)
         if tag & TAG_WRITES:
             quick.writable, quick.line = number, line
         else:
             quick.readable = number
+
+
+@native
+def _catch_up(core: Core, line: Line) -> None:
+    if line.meetings != core.context.hazards.meetings:
+        line.meetings = core.context.hazards.meetings
+        if is_watched(core, line.fill_tag):
+            note_others_writes(core, line)
+
+
+@native
+def _report_stale(core: Core, finding: int, tag: int, address: int, line: Line, stale: int) -> None:
+    values, write = core.context.fault_values, line.tags[stale]
+    values[FILL_SITE], values[WRITER_CALLABLE] = line.fill_tag >> TAG_SITE_AT, -1
+    if line.foreign >> stale & 1:
+        access = core.log.visit.history.accesses[write & ACCESSES - 1]
+        party = core.log.visit.history.parties[access.event & EVENTS - 1]
+        values[WRITER_CALLABLE], values[WRITER_RANK] = party.callable, party.rank
+        values[WRITER_PLACE] = party.blocks << 32 | access.block << 16 | access.core
+        write = access.site << TAG_SITE_AT
+    report_in_gm(core, finding, tag, write, address, line.item_shift)
+
+
+@export
+def core_met_others(core: Core, pipe: int) -> None:
+    hazards = core.context.hazards
+    if not core.context.watched:
+        return
+    hazards.meetings += 1
+    if hazards.line_count:
+        memset(address_of(hazards.quick_lines), 0, size_of(QuickLine) << QUICK_LINE_BITS)
+    if pipe < 0:
+        return
+    log_late_transfers(core, pipe)
+    line, left = hazards.newest_line, hazards.dirty_count
+    while left:
+        for element in range(CACHE_LINE >> line.item_shift if line.dirty else 0):
+            store = store_in(line, element, ALLOWS_UNFLUSHED_STORE)
+            if store and is_watched(core, store):
+                log_late_store(core, store, address_in(line, element), line.item_shift)
+        line, left = line.older, left - line.dirty
+    if hazards.dirty_count:
+        enter_late_stores(core)
 
 
 @native
@@ -107,6 +165,7 @@ def _note_unfinished_writes(hazards: Hazards, line: Line) -> None:
 def _make_stale(line: Line, element: int, tag: int) -> None:
     if not tag & ALLOWS_STALE_READ:
         line.stale |= 1 << element
+        line.foreign &= ~(1 << element)
         line.tags[element] = tag
 
 
@@ -170,7 +229,7 @@ def _visit_lines(core: Core, block: Block, tag: int) -> None:
     if block.rows * block.columns * (block.width // CACHE_LINE + 1) < hazards.line_count:
         address = block.start
         while address < block.end:
-            line = _find(hazards, address // CACHE_LINE)
+            line = find_line(hazards, address // CACHE_LINE)
             if line:
                 _visit(core, line, block, tag)
             address = next_byte(block, (address | CACHE_LINE - 1) + 1)
@@ -205,80 +264,11 @@ def _visit(core: Core, line: Line, block: Block, tag: int) -> None:
 
 @native
 def _flush(core: Core, line: Line) -> None:
+    if line.dirty:
+        _catch_up(core, line)
     for element in range(CACHE_LINE >> line.item_shift if line.dirty and line.stale else 0):
         store = store_in(line, element, ALLOWS_STALE_READ)
         if store:
-            write = line.tags[ceil_log2(line.stale & -line.stale)]
-            core.context.fault_values[FILL_SITE] = line.fill_tag >> TAG_SITE_AT
-            report_in_gm(core, ERASES, store, write, address_in(line, element), line.item_shift)
-    _forget(core.context.hazards, line)
-
-
-@native
-def _quick(hazards: Hazards, number: int) -> QuickLine:
-    place = (number * CACHE_HASH >> 64 - QUICK_LINE_BITS) % (1 << QUICK_LINE_BITS)
-    return hazards.quick_lines[place]
-
-
-@native
-def slow_down(hazards: Hazards, line: Line) -> None:
-    """Have the kernel call `core_use_line` the next time."""
-    quick = _quick(hazards, line.number)
-    quick.readable = quick.writable = 0
-
-
-@native
-def _find(hazards: Hazards, number: int) -> Line:
-    line = at(Line, hazards.buckets[number % _BUCKETS])
-    while line and line.number != number:
-        line = line.next_in_bucket
-    return line
-
-
-@native
-def _bring_in(hazards: Hazards, number: int, tag: int, shift: int) -> Line:
-    line = hazards.spare_lines
-    if line:
-        hazards.spare_lines = line.newer
-        hazards.spare_count -= 1
-        memset(address_of(line.tags), 0, 4 * CACHE_LINE >> shift)
-    else:
-        line = at(Line, allocate(size_of(Line)))
-    line.number, line.item_shift, line.fill_tag = number, shift, tag
-    line.dirty = line.stale = 0
-    line.next_in_bucket = at(Line, hazards.buckets[number % _BUCKETS])
-    hazards.buckets[number % _BUCKETS] = address_of(line)
-    line.older, line.newer = hazards.newest_line, NULL
-    if line.older:
-        line.older.newer = line
-    else:
-        hazards.oldest_line = line
-    hazards.newest_line = line
-    hazards.line_count += 1
-    return line
-
-
-@native
-def _forget(hazards: Hazards, line: Line) -> None:
-    slow_down(hazards, line)
-    before = at(Line, hazards.buckets[line.number % _BUCKETS])
-    if before == line:
-        hazards.buckets[line.number % _BUCKETS] = address_of(line.next_in_bucket)
-    else:
-        while before.next_in_bucket != line:
-            before = before.next_in_bucket
-        before.next_in_bucket = line.next_in_bucket
-    if line.older:
-        line.older.newer = line.newer
-    else:
-        hazards.oldest_line = line.newer
-    if line.newer:
-        line.newer.older = line.older
-    else:
-        hazards.newest_line = line.older
-    hazards.line_count -= 1
-    if hazards.spare_count < _MOST_SPARES:
-        line.newer, hazards.spare_lines = hazards.spare_lines, line
-        hazards.spare_count += 1
-    else:
-        free(address_of(line))
+            stale = ceil_log2(line.stale & -line.stale)
+            _report_stale(core, ERASES, store, address_in(line, element), line, stale)
+    forget(core.context.hazards, line)

@@ -55,15 +55,17 @@ def slot_of(tag: int) -> int:
 
 
 @native
-def restart_order(core: Core, tensors: int, ledgers: int) -> None:
+def restart_order(core: Core, tensors: int, ledgers: int, pipes: int, pipes_in_gm: int) -> None:
     hazards = core.context.hazards
     if not hazards.ledgers:
         hazards.ledgers = array_at(Ledger, reserve_pages(MAX_LEDGERS * size_of(Ledger)))
     memset(address_of(hazards.clocks), 0, 8 * CLOCK_LANES * CLOCK_LANES)
     for pipe in range(CLOCK_LANES):
-        hazards.clocks[pipe * CLOCK_LANES + pipe], hazards.drained[pipe] = 1, 0
+        hazards.clocks[pipe * CLOCK_LANES + pipe] = 1
+    hazards.tensor_count = tensors
     for index in range(ledgers):
-        hazards.ledgers[index].used = 0
+        ledger = hazards.ledgers[index]
+        ledger.used, ledger.pipes = 0, pipes_in_gm if index < tensors else pipes
     for slot in range(tensors):
         first = 0
         while core.tensors[first].address != core.tensors[slot].address:
@@ -73,12 +75,11 @@ def restart_order(core: Core, tensors: int, ledgers: int) -> None:
 
 @export
 def core_drain_pipes(core: Core) -> None:
-    clocks, drained = core.context.hazards.clocks, core.context.hazards.drained
+    clocks = core.context.hazards.clocks
     for pipe in range(CLOCK_LANES):
-        drained[pipe] = clocks[pipe * CLOCK_LANES + pipe]
-    for pipe in range(CLOCK_LANES):
+        tick = clocks[pipe * CLOCK_LANES + pipe]
         for other in range(CLOCK_LANES):
-            clocks[pipe * CLOCK_LANES + other] = drained[other] + (other == pipe)
+            clocks[other * CLOCK_LANES + pipe] = tick + (other == pipe)
 
 
 @export
@@ -173,10 +174,10 @@ def enter(hazards: Hazards, ledger: Ledger, tag: int, block: Block, tick: int) -
             set_rows(last.block, last.block.start, 1, last.block.width + block.width, 0)
             last.reach = max(last.reach, block.end)
             return
-        if last.tick <= hazards.drained[pipe_of(tag)]:
-            log.count = 0
     if log.count == log.capacity:
-        _make_room(log)
+        _drop_finished(hazards, log, pipe_of(tag), ledger.pipes)
+        if 2 * log.count >= log.capacity:
+            _make_room(log)
     _append(log, block, tag, tick)
 
 
@@ -189,6 +190,23 @@ def _append(log: Log, block: Block, tag: int, tick: int) -> None:
     copy_record(entry.block, block)
     entry.tag, entry.tick, entry.floor, entry.reach = tag, tick, floor, reach
     log.count += 1
+
+
+@native
+def _drop_finished(hazards: Hazards, log: Log, pipe: int, users: int) -> None:
+    """Those that every other pipe which uses the ledger has waited for."""
+    finished = NOWHERE
+    for other in range(CLOCK_LANES):
+        if other != pipe and users >> other & 1:
+            finished = min(finished, hazards.clocks[other * CLOCK_LANES + pipe])
+    count = first = log.count
+    while first and log.entries[first - 1].tick > finished:
+        first -= 1
+    if first:
+        log.count = 0
+        for index in range(first, count):
+            entry = log.entries[index]
+            _append(log, entry.block, entry.tag, entry.tick)
 
 
 @native

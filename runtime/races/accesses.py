@@ -3,7 +3,7 @@
 Elements with the same past share one list, so a whole tile is judged by one call of `advance`.
 """
 
-from runtime.history import ACCESSES, EVENTS, WINDOWS, WRITE, Access, History
+from runtime.history import ACCESSES, EVENTS, LATE, READ, WINDOWS, WRITE, Access, History
 from runtime.native.functions import native
 from runtime.native.pointers import NULL, copy_record
 from runtime.races.events import event_at, precedes
@@ -129,10 +129,33 @@ def _find_rival(visit: Visit, state: int, changer: int) -> None:
                 return
         elif not _is_before(visit, old, _THOROUGH):
             visit.rival, visit.rival_state = old, state
-            return
+            if not old.site & LATE:  # else the access that it stands for may race as well
+                return
         elif old.covers:
             return
         state = following
+
+
+@native
+def write_since(visit: Visit, state: int, event: int) -> int:
+    """The state of another core's write that precedes the access but not this event, or 0."""
+    new, history = visit.access, visit.history
+    state = living(visit, state) if event_at(history, event) else 0
+    while state:
+        old = _access_at(visit, state)
+        written = event_at(history, old.event) if old else NULL
+        if not written:
+            break
+        same_run = old.block == new.block and old.core == new.core
+        is_own = same_run and written.task == visit.watch.start
+        counts = old.domain == new.domain and old.kind != READ and not old.site & LATE
+        if counts and _is_before(visit, old, _THOROUGH):
+            if not (is_own or old.event == event or precedes(history, old.event, event, _THOROUGH)):
+                return state
+            if old.covers:
+                break
+        state = old.skip if old.kind == READ else old.older
+    return 0
 
 
 @native

@@ -64,6 +64,14 @@ def aim(visit: Visit, buffer: Buffer) -> None:
 
 
 @native
+def state_at(visit: Visit, address: int) -> int:
+    state = visit.line_states[address >> LINE_SHIFT]
+    if state == _split_state(visit):
+        return visit.element_states[address >> visit.buffer.item_shift]
+    return state if state < _SPLIT else 0
+
+
+@native
 def release_slot(visit: Visit, address: int) -> Array[U32]:
     """Where a counter's newest release is kept. Counters are wide, so their states leave room."""
     state = address_of(visit.element_states) + 4 * (address >> visit.buffer.item_shift)

@@ -1,6 +1,6 @@
 """Recording a race, and finding what it spoils: both its tasks, and whatever follows them."""
 
-from runtime.history import EVENTS, HOST, RACES, VIEWS, WRITE, Access, History, Race, Side
+from runtime.history import EVENTS, HOST, LATE, RACES, VIEWS, WRITE, Access, History, Race, Side
 from runtime.native.functions import native
 from runtime.native.pointers import address_of, copy_record, on_stack, size_of
 from runtime.native.system import load_bits, memset
@@ -67,8 +67,13 @@ def _describe(visit: Visit, side: Side, access: Access, address: int, source: in
 
 
 @native
+def _is_late(race: Race) -> int:
+    return (race.sides[0].access.site | race.sides[1].access.site) & LATE
+
+
+@native
 def _comes_before(a: Race, b: Race) -> bool:
-    difference = a.false_sharing - b.false_sharing
+    difference = _is_late(a) - _is_late(b) or a.false_sharing - b.false_sharing
     for index in (1, 0):
         p, q = a.sides[index].party, b.sides[index].party
         difference = difference or p.rank - q.rank or p.task - q.task or p.step - q.step

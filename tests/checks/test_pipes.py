@@ -5,7 +5,11 @@ import re
 import numpy as np
 import pytest
 
+from aicore_sim import hazard_abi
+from aicore_sim.compiled import TensorSpec
+from aicore_sim.compiler import compile_kernel
 from orchestrator import Device, RingsideError
+from runtime.settings import load_settings
 
 CUBE = 'core="aic", sync="manual"'
 
@@ -110,6 +114,14 @@ def test_twins(twins, verdict, unchecked_device, case):
     body, words = CASES[case]
     twins(body, "pipe-hazard", words)
     assert verdict(re.sub(r"\S.*# fix", "pass", body), on=unchecked_device) is None
+
+
+def test_an_ordinary_kernel_gets_none_of_these_checks(kernel_from):
+    kernel = kernel_from("pl.store(y, pl.load(x) + 1)\ny[0, 0] = x[0, 0]", "")
+    spec = TensorSpec(np.dtype(np.float32), (8, 8))
+    code = compile_kernel(kernel, [spec, spec], load_settings()).code
+    assert b"core_fail" in code
+    assert not [service for service in hazard_abi.SERVICES if service.encode() in code]
 
 
 def test_only_the_path_that_is_taken_counts(verdict):

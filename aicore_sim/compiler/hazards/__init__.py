@@ -1,7 +1,7 @@
 """The checks within one tile kernel. Each adds code around the operations that concern it.
 
 flags          flags that are awaited and never set, set twice or left set; the pipes' clocks
-on_chip        two pipes' accesses to a tile or a buffer
+on_chip        two pipes' accesses to a tile or a buffer; `stamps` is its quick way
 through_cache  accesses to GM, by pipes and through the data cache
 unwritten      parts of buffers that nothing wrote, and what is computed from them
 """

@@ -3,7 +3,7 @@
 from aicore_sim import abi, hazard_abi
 from aicore_sim.compiler import ir, numerics
 from aicore_sim.compiler.element_types import I64
-from aicore_sim.compiler.hazards.sites import Sites, number_of, state
+from aicore_sim.compiler.hazards.sites import Sites, clock_of, fail, number_of
 from aicore_sim.compiler.instructions.flags import FLAG_IDS, SET_FLAG, WAIT_FLAG
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering
@@ -15,13 +15,9 @@ _CLOCK_BYTES = CLOCK_LANES * I64.size
 _CLEAR, _SET_UNCHECKED = -1, -2
 
 
-def _clock(lowering: Lowering, pipe: Pipe) -> Reg:
-    return state(lowering, "clocks") + number_of(pipe) * _CLOCK_BYTES
-
-
 def send(lowering: Lowering, pipe: Pipe) -> Reg:
     """A clock that covers the pipe's work so far, and none of its later work."""
-    code, address = lowering.code, _clock(lowering, pipe)
+    code, address = lowering.code, clock_of(lowering, pipe)
     clock = code.load(address, I64, CLOCK_LANES)
     own_lane = [int(lane == number_of(pipe)) for lane in range(CLOCK_LANES)]
     code.store(address, clock + code.vector(own_lane, I64))
@@ -29,7 +25,7 @@ def send(lowering: Lowering, pipe: Pipe) -> Reg:
 
 
 def receive(lowering: Lowering, pipe: Pipe, clock: Reg) -> None:
-    code, address = lowering.code, _clock(lowering, pipe)
+    code, address = lowering.code, clock_of(lowering, pipe)
     code.store(address, numerics.maximum(code.load(address, I64, CLOCK_LANES), clock))
 
 
@@ -68,7 +64,7 @@ class Flags(ir.Check):
         if self._hazards and not op.place.allows("pipe-hazard"):
             site, setter = self._sites.new(lowering, op, pair[1].name), code.load(flag, I64)
             with code.when(setter >= 0, rarely=True):
-                _fail(lowering, hazard_abi.SET_TWICE, code.constant(site), setter, number)
+                fail(lowering, hazard_abi.SET_TWICE, code.constant(site), setter, number)
         code.store(flag, code.constant(site))
 
     def _wait(
@@ -94,10 +90,4 @@ class Flags(ir.Check):
             with code.when(is_set.any(), rarely=True):
                 number = is_set.first()
                 setter = code.load(states + number * I64.size, I64)
-                _fail(lowering, hazard_abi.LEFT_SET, setter, setter, number)
-
-
-def _fail(lowering: Lowering, finding: int, site: Reg, other: Reg, number: Reg) -> None:
-    lowering.set_fault_values([lowering.reg(finding), other, other, number])
-    lowering.service(abi.FAIL, site)
-    lowering.code.leave("unreachable")
+                fail(lowering, hazard_abi.LEFT_SET, setter, setter, number)

@@ -1,8 +1,10 @@
 """What the checks have in common: their sites and tags, and where their state is."""
 
 from aicore_sim import hazard_abi as abi
+from aicore_sim.abi import FAIL
 from aicore_sim.compiled import Access, BufferLayout
 from aicore_sim.compiler import ir, numerics
+from aicore_sim.compiler.element_types import I64
 from aicore_sim.compiler.instructions.flags import FLAG_IDS, SET_FLAG, WAIT_FLAG
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, offset_of
@@ -12,6 +14,7 @@ _ALLOWANCES = {
     "pipe-hazard": abi.ALLOWS_PIPE_HAZARD,
     "stale-read": abi.ALLOWS_STALE_READ,
     "unflushed-store": abi.ALLOWS_UNFLUSHED_STORE,
+    "false-sharing": abi.ALLOWS_FALSE_SHARING,
 }
 
 
@@ -22,6 +25,16 @@ def state(lowering: Lowering, field: str) -> Reg:
 
 def number_of(pipe: Pipe) -> int:
     return abi.PIPES.index(pipe.name)
+
+
+def clock_of(lowering: Lowering, pipe: Pipe) -> Reg:
+    return state(lowering, "clocks") + number_of(pipe) * abi.CLOCK_LANES * I64.size
+
+
+def fail(lowering: Lowering, finding: int, site: Reg, other_site: Reg, where: Reg) -> None:
+    lowering.set_fault_values([lowering.reg(finding), other_site, other_site, where])
+    lowering.service(FAIL, site)
+    lowering.code.leave("unreachable")
 
 
 def call(lowering: Lowering, service: str, *operands: Reg | ir.Index) -> None:
@@ -84,7 +97,7 @@ class Sites:
         rank: int | None = None,
         layout: BufferLayout | None = None,
     ) -> int:
-        lowering.site(op.place, "pipe-hazard", "")
+        lowering.site(op.place, "pipe-hazard", name or "")
         access = Access(op.pipe.name, writes, name, rank, layout, self._spare_flags)
         lowering.sites[-1] = lowering.sites[-1]._replace(access=access)
         return len(lowering.sites) - 1

@@ -10,8 +10,11 @@ from aicore_sim.abi import CACHE_HASH
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.element_types import I32, I64, U64
 from aicore_sim.compiler.global_memory import Elements
-from aicore_sim.compiler.hazards.sites import Sites, call, state, tag_of
+from aicore_sim.compiler.hazards.sites import Sites, call, number_of, state, tag_of
+from aicore_sim.compiler.instructions.fifos import TPOP, TPUSH
 from aicore_sim.compiler.instructions.flags import DCCI
+from aicore_sim.compiler.instructions.launch import SYNCALL
+from aicore_sim.compiler.instructions.signals import TNOTIFY
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, offset_of
 from runtime.records import CACHE_LINE
@@ -37,6 +40,7 @@ class GmOrder(ir.Check):
         kinds = {(op.view.tensor, op.pipe, op.instruction): op for op in accesses}
         self._kinds = list(kinds.values())
         self._uses_cache = any(op.instruction.cached for op in accesses)
+        self._meets_others = any(op.instruction.orders_cores for op in ops)
 
     def before(self, lowering: Lowering, op: ir.Op) -> None:
         if op.instruction is DCCI and self._uses_cache:
@@ -48,18 +52,25 @@ class GmOrder(ir.Check):
                 with lowering.code.when(matters):
                     self._tell(lowering, op)
 
+    def after(self, lowering: Lowering, op: ir.Op) -> None:
+        if op.instruction.orders_cores:
+            tells = op.instruction in (SYNCALL, TNOTIFY, TPUSH, TPOP)
+            call(lowering, abi.MET_OTHERS, number_of(op.pipe) if tells else -1)
+
     def finish(self, lowering: Lowering) -> None:
         if any(lowering.cached_tensors.values()):
             call(lowering, abi.REQUIRE_FLUSHED)
 
     def _matters(self, lowering: Lowering, op: ir.Op) -> Reg | None:
-        """Whether the kernel has another access to this buffer that it could conflict with."""
+        """Whether another of the kernel's accesses, or another core's, could conflict with it."""
         tensor = op.view.tensor
         rivals = dict.fromkeys(x.view.tensor for x in self._kinds if _may_conflict(op, x))
         if tensor in rivals or (op.instruction.cached and _writes(op)):
             return lowering.reg(0).equals(0)
         buffer = lowering.descriptor(tensor, "address")
         shared = [lowering.descriptor(other, "address").equals(buffer) for other in rivals]
+        if self._meets_others:
+            shared.append((lowering.core_field("watched") >> tensor.slot & 1).differs(0))
         return functools.reduce(operator.or_, shared) if shared else None
 
     def _tell(self, lowering: Lowering, op: ir.Op) -> None:

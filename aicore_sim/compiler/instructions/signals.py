@@ -16,15 +16,20 @@ from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 
 
+def _keeps_cache_right(lowering: Lowering) -> bool:
+    """A manual kernel's mistakes are reported if checks are on, and else show in its results."""
+    return lowering.program.kernel.sync == "auto" or lowering.settings.checks == "all"
+
+
 def release(lowering: Lowering) -> None:
     """Before another core is told to go on: it must find this core's scalar stores in GM."""
-    if lowering.program.kernel.sync == "auto" and any(lowering.cached_tensors.values()):
+    if _keeps_cache_right(lowering) and any(lowering.cached_tensors.values()):
         lowering.service(abi.CACHE_WRITE_BACK)
 
 
 def acquire(lowering: Lowering) -> None:
     """After waiting for another core: cached lines may be older than what it stored."""
-    if lowering.program.kernel.sync == "auto" and lowering.cached_tensors:
+    if _keeps_cache_right(lowering) and lowering.cached_tensors:
         lowering.service(abi.CACHE_INVALIDATE)
 
 
