@@ -5,6 +5,8 @@ The status is 0, 1 for a failed program, 2 for bad usage, or 130 after Ctrl-C.
 
 import argparse
 import importlib
+import os
+import signal
 import sys
 
 FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
@@ -40,6 +42,10 @@ def main(argv: list[str]) -> int:
     options.program_arguments = argv[split + 1 :]
     try:
         status: int = module.execute(options)
+        if sys.stdout:
+            sys.stdout.flush()
+    except BrokenPipeError:  # as under `head`
+        os._exit(128 + signal.SIGPIPE)  # a normal exit would try to flush again
     except BadUsage as error:
         print(f"{parser.prog} {options.command}: error: {error}", file=sys.stderr)
         return BAD_USAGE

@@ -5,17 +5,17 @@ import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.cli import BadUsage
 from orchestrator.cli.device_options import settings_from
-from orchestrator.jobs.request import SUPERVISOR_FAILED, seconds
+from orchestrator.jobs.request import SUPERVISOR_FAILED, positive_integer, seconds
 
 if TYPE_CHECKING:
     from orchestrator.pool import Result
 
-JOB_OPTIONS = ("send", "timeout", "max_time", "keys")
+JOB_OPTIONS = ("send", "device_num", "timeout", "max_time", "keys")
 
 
 def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -37,6 +37,7 @@ def add_keys_option(parser: argparse.ArgumentParser) -> None:
 def add_job_options(parser: argparse.ArgumentParser) -> None:
     add, limit = parser.add_argument, checked(seconds)
     add("--send", action="append", metavar="FILE", help="a file that the program needs there")
+    add("--device-num", type=positive_integer, metavar="N", help="any N devices, for a group (1)")
     add("--timeout", type=limit, metavar="S", help="limit on the wait for a device (600; 0: none)")
     add("--max-time", type=limit, metavar="S", help="limit on the run (300; 0: none)")
     add_keys_option(parser)
@@ -49,6 +50,7 @@ def job_options(options: argparse.Namespace) -> dict[str, Any]:
         "config": options.config,
         "settings": settings_from(options),
         "files": options.send,
+        "device_num": options.device_num,
         "timeout": options.timeout,
         "max_time": options.max_time,
     }
@@ -78,22 +80,22 @@ def show(stream: str, text: str) -> None:
     file.flush()
 
 
-def deliver(result: "Result", folder: str = os.curdir, sent: Container[str] = ()) -> None:
+def deliver(result: "Result", folder: str = os.curdir, sent: Mapping[str, bytes] = {}) -> None:
     """Say why the job was cut short, if it was, and write the files that it made."""
     from orchestrator.pool.protocol import write_files
 
     if result.error and result.error.kind in ("job", "pool"):  # the program printed any other
         print(f"error: {result.error.message}", file=sys.stderr)
     for name, content in result.files.items():
-        # The job never saw the old file, so it may have meant to append to it.
-        if name not in sent and os.path.isfile(path := os.path.join(folder, name)):
-            _set_aside(path, content)
+        if os.path.isfile(path := os.path.join(folder, name)):
+            _set_aside(path, unless_one_of=(content, sent.get(name, content)))
     write_files(folder, result.files)
 
 
-def _set_aside(path: str, new_content: bytes) -> None:
+def _set_aside(path: str, unless_one_of: tuple[bytes, ...]) -> None:
+    """Keep contents that the job never saw. It may have meant to append to them."""
     with open(path, "rb") as file:
-        if file.read(len(new_content) + 1) == new_content:
+        if file.read(max(map(len, unless_one_of)) + 1) in unless_one_of:
             return
     backups = (f"{path}.~{number}~" for number in itertools.count(1))
     backup = next(name for name in backups if not os.path.lexists(name))

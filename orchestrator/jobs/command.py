@@ -10,6 +10,7 @@ from orchestrator.jobs.request import (
     DEFAULT_MAX_TIME,
     SUPERVISOR_FAILED,
     Refusal,
+    positive_integer,
     seconds,
 )
 from orchestrator.jobs.submit import submit
@@ -121,12 +122,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-# argparse quotes these two names when it refuses a value.
-def positive_integer(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
-
-
 def days(text: str) -> float:
+    """argparse quotes this name when it refuses a value."""
     return seconds(text)

@@ -32,6 +32,8 @@ def job_environment(assignments: list[str], files: list[str]) -> dict[str, str]:
             environment |= read_assignments(path)
         except FileNotFoundError:
             print(f"task-submit: warning: --env-file {path} does not exist", file=sys.stderr)
+        except OSError as error:
+            raise Refusal(f"--env-file: {error}") from None
     return environment
 
 
@@ -56,7 +58,7 @@ def read_assignments(path: str) -> dict[str, str]:
             if not quoted:
                 raise Refusal(f"{path}, line {number}: the value must end with its closing quote")
             value = quoted[1] or re.sub(r'\\(["\\$`])', r"\1", quoted[2] or "")
-        values[name] = value
+        values[name] = os.fsdecode(value.encode(errors="surrogateescape"))  # whatever the locale
     return values
 
 

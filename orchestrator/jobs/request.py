@@ -75,3 +75,9 @@ def seconds(value: str | float) -> float:
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{value} is not a number of seconds, or 0 for no limit")
     return float(value)
+
+
+def positive_integer(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)

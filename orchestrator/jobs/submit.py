@@ -25,8 +25,9 @@ from orchestrator.jobs.request import (
 from orchestrator.jobs.supervisor import STOP_SIGNALS, Supervisor
 from runtime.streams import fill_closed_streams
 
-# A command with one of these places the ids itself, or has no one end to append them to.
-_PLACES_IDS = r"\{\}|\$\{?TASK_DEVICE|--device|(?<!\S)-d [0-9]|\||&&|;"
+_PLACES_IDS = r"\{\}|\$\{?TASK_DEVICE|--device|(?<!\S)-d [0-9]"
+# Several commands, a here-document, or an ending after which bash takes no argument.
+_HAS_NO_ONE_END = r"\||&&|;|(?<!<)<<(?!<)|(?:&|\n\s*(?:done|fi|esac|[)}]))\s*$"
 
 
 def submit(folder: StateFolder, options: argparse.Namespace) -> int:
@@ -89,7 +90,11 @@ def follow(folder: StateFolder, job_id: str, timeout: float) -> int:
                 pause = 0.005
     job = own_job(folder, job_id)
     if job.abandoned:
-        print("[task-submit] the job's supervisor was killed", flush=True)
+        print(
+            f"[task-submit] the job's supervisor was killed, or {folder.path} had no room for "
+            "its log",
+            flush=True,
+        )
         job.clear_survivors()
     assert job.status is not None
     return signalled[0] if signalled else job.status
@@ -107,7 +112,7 @@ def own_job(folder: StateFolder, job_id: str) -> Job:
 def final_command(command: str, ids: str | None, append: bool) -> str:
     if ids is None:
         return command
-    if append and not re.search(_PLACES_IDS, command):
+    if append and not re.search(f"{_PLACES_IDS}|{_HAS_NO_ONE_END}", command):
         return f"{command.rstrip()} --device {ids}"
     return command.replace("{}", ids)
 

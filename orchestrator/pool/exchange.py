@@ -17,6 +17,7 @@ _REJECTED = (
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
+_EVENTS = _REJECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 _BATCH = 64  # messages taken before the caller's other work gets a turn
 
 
@@ -34,24 +35,14 @@ class Exchange:
         self._address = access.endpoint(address)
         self._collector = Collector(on_output)
         self._connected = False
-        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._socket = socket
-        socket.linger = 0
-        socket.reconnect_ivl = -1
-        socket.rcvhwm = 0  # a full queue would stop the answers to the pool's heartbeats
-        # Not named after the descriptor, as by default: that is reused before its name is free.
-        self._monitor = socket.get_monitor_socket(
-            _REJECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED,
-            f"inproc://monitor-{os.urandom(8).hex()}",
-        )
-        self.sockets = (socket, self._monitor)
+        self.sockets = self._socket, self._monitor = _new_sockets()
         try:
             self._connect(keys)
         except BaseException:
             self.close()
             raise
         with contextlib.suppress(zmq.Again):  # the connection has failed; the monitor says so
-            socket.send(request, zmq.DONTWAIT)
+            self._socket.send(request, zmq.DONTWAIT)
         # The pool is silent until all of the request has reached it.
         self._deadline = time.monotonic() + protocol.SILENCE_SECONDS + len(request) / 1e6
 
@@ -131,6 +122,23 @@ class Exchange:
             f"lost the pool at {self._address}. The job may have run in part, "
             "and was not sent again."
         )
+
+
+def _new_sockets() -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
+    """A socket and its monitor."""
+    socket: zmq.Socket[bytes]
+    with contextlib.ExitStack() as unless_made:
+        try:
+            socket = unless_made.enter_context(zmq.Context.instance().socket(zmq.DEALER))
+            socket.linger = 0
+            socket.reconnect_ivl = -1
+            socket.rcvhwm = 0  # a full queue would stop the answers to the pool's heartbeats
+            # Not named after the descriptor, as by default: that is reused before its name is free.
+            monitor = socket.get_monitor_socket(_EVENTS, f"inproc://monitor-{os.urandom(8).hex()}")
+        except zmq.ZMQError as error:
+            raise pool_error(f"cannot have another job under way: {error}") from None
+        unless_made.pop_all()
+    return socket, monitor
 
 
 def _request(submission: Submission | None) -> bytes:

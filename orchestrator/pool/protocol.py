@@ -69,8 +69,8 @@ class Submission(NamedTuple):
         for name, content in self.files.items():
             if not is_inside_folder(name) or not isinstance(content, bytes):
                 raise ValueError(f"{name!r} is not a file inside the job's folder")
-        if self.device is not None:
-            parse_ids(self.device)
+        if self.device is not None and self.device_num not in (1, len(parse_ids(self.device))):
+            raise ValueError("give the devices' ids or their number, not both")
         if self.device_num < 1:
             raise ValueError("`device_num` must be at least 1")
         return self._replace(timeout=seconds(self.timeout), max_time=seconds(self.max_time))

@@ -30,9 +30,6 @@ from orchestrator.pool.protocol import Message, Submission, failure
 from runtime.errors import format_bytes
 from runtime.libc import memory_file
 
-# The time given to the files that were sent. Their real one is too coarse to show a quick change.
-_SENT_TIME = 1_000_000_000
-
 
 class Program(NamedTuple):
     """The runner's view of its program process."""
@@ -129,8 +126,6 @@ def _run(
     folder = StateFolder()
     try:
         protocol.write_files(workspace, submission.files)
-        for name in submission.files:
-            os.utime(os.path.join(workspace, name), (_SENT_TIME, _SENT_TIME))
         command = f"pool: {shlex.join([submission.program, *submission.args])}"
         supervisor = Supervisor(folder, command, request, program.mark)
     except (Refusal, OSError) as error:
@@ -172,9 +167,16 @@ def _written(workspace: str, submission: Submission) -> Iterator[tuple[int, str]
         folders[:] = [name for name in folders if name != "__pycache__"]
         for path in (os.path.join(parent, name) for name in names):
             name, status = os.path.relpath(path, workspace), os.lstat(path)
-            untouched = name in submission.files and status.st_mtime == _SENT_TIME
-            if stat.S_ISREG(status.st_mode) and not untouched:
+            if stat.S_ISREG(status.st_mode) and not _holds(path, submission.files.get(name)):
                 yield status.st_size, name
+
+
+def _holds(path: str, content: bytes | None) -> bool:
+    """A file's time would not tell: it moves with the file, and is too coarse for a quick job."""
+    if content is not None:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read(len(content) + 1) == content
+    return False
 
 
 def _pieces(workspace: str, name: str) -> Iterator[Message]:

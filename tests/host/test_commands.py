@@ -129,3 +129,12 @@ def test_a_first_run_says_what_it_does_and_a_damaged_cache_is_rebuilt(orchestrat
     for file in cache.iterdir():
         file.write_bytes(file.read_bytes()[:-7])
     assert orchestrator("run", "vector_example", RINGSIDE_CACHE_DIR=str(cache)).returncode == 0
+
+
+def test_a_reader_that_has_gone_is_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "orchestrator", "examples"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, cwd=ROOT)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")

@@ -209,6 +209,39 @@ async def test_a_flood_of_output_arrives_whole(address, program):
     assert result.stdout.startswith("€" * 10_000_000 + "\n")
 
 
+def test_a_group_gets_its_devices(host, address):
+    command = (*host.orchestrator, "run", "allreduce", "--pool", address)
+    assert "--device-num 2" in host.run(*command, "--", "--ranks", "2").stderr
+    result = host.run(*command, "--device-num", "2", "--", "--ranks", "2")
+    assert result.returncode == 0, result.stderr
+
+
+def test_no_file_is_lost_on_its_way_back(host, address, program, tmp_path):
+    path = program("""
+        import os
+        def main(dev):
+            os.replace("new", "old")
+            open("data", "a").write("!")
+    """)
+    for name, text in (("new", "1"), ("old", "2"), ("data", "unrelated")):
+        program(text, name)
+    (host.folder / "data").write_text("sent")
+    sent = (f"--send={name}" for name in ("new", "old", host.folder / "data"))
+    result = host.run(*host.orchestrator, "run", path, "--pool", address, *sent, cwd=".")
+    assert result.returncode == 0, result.stderr
+    kept = {file.name: file.read_text() for file in tmp_path.iterdir() if file != path}
+    assert kept == {"new": "1", "old": "1", "data": "sent!", "data.~1~": "unrelated"}
+
+
+async def test_a_client_with_no_socket_left_says_so(address):
+    with contextlib.ExitStack() as sockets:
+        with contextlib.suppress(zmq.ZMQError):
+            while True:
+                sockets.enter_context(zmq.Context.instance().socket(zmq.DEALER))
+        with pytest.raises(PoolError, match="another job"):
+            await Pool(address).run("vector_example")
+
+
 def test_a_killed_client_frees_its_device(module_host, address, program):
     client, pid = start_sleeper(module_host, program, "--pool", address, "--device", "3")
     client.kill()

@@ -38,9 +38,12 @@ def test_the_log_shows_the_appended_option(host):
 
 @pytest.mark.parametrize(
     "command",
-    ["a $TASK_DEVICE", "a ${TASK_DEVICE}", "a --devices 1", "a -d 0", "a | b", "a && b", "a; b"],
+    [
+        *("a $TASK_DEVICE", "a ${TASK_DEVICE}", "a --devices 1", "a -d 0"),
+        *("a | b", "a && b", "a; b", "a &", "a <<END\nb\nEND", "for n in 1 2\ndo a\ndone\n"),
+    ],
 )
-def test_nothing_is_appended_to_a_command_that_places_its_ids(command):
+def test_nothing_is_appended_to_a_command_that_places_its_ids_or_has_no_one_end(command):
     assert final_command(command, "4,7", append=True) == command
 
 
@@ -54,6 +57,7 @@ def test_braces_become_the_ids():
     [
         (["--run"], "give a command"),
         (["--frobnicate", "true"], "--frobnicate"),
+        (["--env-file", "/", "true"], "--env-file"),
         (["--time", "5", "true"], "--time"),
         (["--run", "touch", "ran"], "one quoted string"),
         (["true", "--timeout"], "--timeout"),
