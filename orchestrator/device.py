@@ -311,5 +311,8 @@ class Device:
         finally:
             self.close()
 
+    def __reduce__(self) -> Any:
+        raise invalid_args("a device cannot be copied or pickled; open one in each process")
+
     def __repr__(self) -> str:
         return f"<Device {self.settings.id}: {self.chip.name}{', closed' * self.closed}>"

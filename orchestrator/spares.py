@@ -48,9 +48,9 @@ class Spares:
             self.clear()
 
     def clear(self) -> None:
-        for spares in self.ready.values():
+        # Emptied first, so that Ctrl-C cannot leave a block both free and ready.
+        ready, self.ready, self.ready_bytes = self.ready, defaultdict(list), 0
+        for spares in ready.values():
             for spare in spares:
                 del self._known[spare.block.buffer]
                 self._free(spare.block)
-        self.ready.clear()
-        self.ready_bytes = 0

@@ -8,7 +8,8 @@ import numpy as np
 
 from orchestrator.call_site import caller, source_of
 from orchestrator.tensor import Tensor
-from runtime.errors import RingsideError, SourceLine
+from orchestrator.transfer import as_array
+from runtime.errors import RingsideError, SourceLine, invalid_args
 
 _CHUNK = 1 << 16  # elements compared at a time, so that float64 copies stay in the CPU's cache
 
@@ -61,9 +62,7 @@ def assert_close(
     __tracebackhide__ = True
     site = caller()
     actual, wanted = (
-        value._allocation.transfers.read(value, site)
-        if type(value) is Tensor
-        else np.asarray(value)
+        value._allocation.transfers.read(value, site) if type(value) is Tensor else _real(value)
         for value in (tensor, expected)
     )
     where = source_of(site)
@@ -95,6 +94,14 @@ def assert_close(
             f"rtol {rtol:g}, atol {atol:g}). The first is {index}: {flat_actual[first]}, where "
             f"{flat_wanted[first]} was expected.\n" + where.quoted("compared at"),
         )
+
+
+def _real(value: Any) -> np.ndarray:
+    """None would compare as NaN, and a complex number as its real part."""
+    array = as_array(value)
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise invalid_args(f"only real numbers can be compared, not {array.dtype} values")
+    return array
 
 
 def _compare(

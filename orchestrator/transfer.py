@@ -34,7 +34,7 @@ class Transfers:
         self._dtypes: dict[Any, np.dtype] = {}
 
     def upload(self, source: Any, site: CallSite) -> Tensor:
-        array = _as_array(source)
+        array = as_array(source)
         tensor = self._create(array.shape, array.dtype, site, temporary=False)
         self._copy(tensor, array)
         return tensor
@@ -45,7 +45,7 @@ class Transfers:
         return tensor
 
     def filled(self, shape: Any, dtype: Any, fill: Any, site: CallSite) -> Tensor:
-        value = _as_array(fill, self.checked_dtype(dtype))
+        value = as_array(fill, self.checked_dtype(dtype))
         if value.ndim:
             raise invalid_args(f"`fill` must be one number, not of shape {value.shape}")
         tensor = self._create(shape, dtype, site, temporary=True)
@@ -120,7 +120,7 @@ class Transfers:
                 raise _uninitialized(tensor, shadow, site)
 
     def write(self, tensor: Tensor, source: Any, site: CallSite) -> None:
-        array = _as_array(source, tensor.dtype)
+        array = as_array(source, tensor.dtype)
         if array.ndim and array.shape != tensor.shape:
             raise invalid_args(f"cannot copy shape {array.shape} into a tensor of {tensor.shape}")
         self._diagnosis.races.await_access(self._diagnosis, tensor, Command.HOST_WRITE, site)
@@ -162,7 +162,7 @@ class Transfers:
             pass
         try:
             name = as_dtype(description).name
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, SyntaxError) as error:
             raise invalid_args(f"{description!r} is not a dtype: {error}") from None
         if name not in DTYPE_CODES:
             raise invalid_args(
@@ -197,7 +197,7 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     return extents
 
 
-def _as_array(source: Any, dtype: np.dtype | None = None) -> np.ndarray:
+def as_array(source: Any, dtype: np.dtype | None = None) -> np.ndarray:
     """The source as an array. With a `dtype`, one whose values that type can take."""
     try:
         if not isinstance(source, np.ndarray) and hasattr(source, "__dlpack__"):

@@ -1,9 +1,12 @@
-"""Hands out ranges of the arena, recently freed ones first because their pages are warm."""
+"""Hands out ranges of the arena, recently freed ones first because their pages are warm.
+
+Ctrl-C can strike at any call, so none lies between changes that belong together. It may then
+lose a range, but never hands one out twice.
+"""
 
 
 class Allocator:
     def __init__(self, start: int, end: int) -> None:
-        self.used = 0
         self._untouched, self._end = start, end
         # Each free range is in all three. Neighbours are merged.
         self._size_at: dict[int, int] = {}
@@ -22,11 +25,9 @@ class Allocator:
             self._untouched += size
         else:
             return None
-        self.used += size
         return start
 
     def give_back(self, start: int, size: int) -> None:
-        self.used -= size
         if start + size in self._size_at:
             size += self._remove(start + size)
         if start in self._start_before:
@@ -47,11 +48,13 @@ class Allocator:
         return None
 
     def _add(self, start: int, size: int) -> None:
+        starts = self._bins[size.bit_length()]
         self._size_at[start] = size
         self._start_before[start + size] = start
-        self._bins[size.bit_length()][start] = None
+        starts[start] = None
 
     def _remove(self, start: int) -> int:
-        size = self._size_at.pop(start)
-        del self._start_before[start + size], self._bins[size.bit_length()][start]
+        size = self._size_at[start]
+        starts = self._bins[size.bit_length()]
+        del self._size_at[start], self._start_before[start + size], starts[start]
         return size

@@ -48,14 +48,16 @@ class HeapRing:
         self._batches: deque[_Batch] = deque()
 
     def add(self, blocks: list[Block], size: int, free_at: int) -> None:
-        self._batches.append(_Batch(free_at, size, blocks))
-        self.waiting_bytes += size
+        batch = _Batch(free_at, size, blocks)
+        self.waiting_bytes += size  # Ctrl-C strikes only once a call has returned
+        self._batches.append(batch)
 
     def reclaim(self) -> None:
         batches = self._batches
         retired = self._progress.retired() if batches else 0
         while batches and batches[0].free_at <= retired:
-            _, size, blocks = batches.popleft()
+            _, size, blocks = batches[0]
+            del batches[0]  # not a call, so that Ctrl-C cannot part it from the next line
             self.waiting_bytes -= size
             for block in blocks:
                 self._release(block)

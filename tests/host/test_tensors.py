@@ -1,3 +1,5 @@
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -100,6 +102,10 @@ def test_copies_never_change_a_value_silently(device):
         (lambda dev: dev.zeros((2, -1)), "negative"),
         (lambda dev: dev.empty((2.5,)), "whole numbers"),
         (lambda dev: dev.empty(2, "floot"), "floot"),
+        (lambda dev: dev.empty(2, "f4,("), "not a dtype"),
+        (lambda dev: assert_close(dev.zeros(1), 1j), "complex"),
+        (lambda dev: assert_close(dev.tensor(np.float32("nan")), None), "object"),
+        (pickle.dumps, "each process"),
         (lambda dev: dev.alloc(2, fill=[1, 2]), "one number"),
     ],
 )

@@ -1,6 +1,8 @@
 """The task window, heap rings and the life of memory."""
 
 import contextlib
+import itertools
+import sys
 import threading
 
 import numpy as np
@@ -174,3 +176,35 @@ def test_a_recycled_temporary_keeps_nothing_of_its_last_life():
             with pytest.raises(RingsideError, match="use-after-scope"):
                 dev.submit(set_row, written, 0)
         assert dev.zeros(200_000).size  # memory that is kept for reuse is not lost to others
+
+
+def test_ctrl_c_at_any_call_never_gives_memory_two_owners():
+    def interrupt_at(remaining):
+        def profile(frame, event, _):
+            # Python runs a signal's handler when a function starts, or a built-in has returned.
+            ours = frame.f_code.co_filename.endswith(("allocator.py", "heap.py", "spares.py"))
+            if ours and event in ("call", "c_return") and next(remaining) == 0:
+                raise KeyboardInterrupt
+
+        return profile
+
+    def allocate(count):
+        with device.scope():
+            tensors = [device.alloc(8 + n % 3, fill=n) for n in range(count)]
+            tensors += [device.alloc(8), device.alloc(9), *map(device.zeros, (20, 300, 70))]
+            for number, tensor in enumerate(tensors):
+                tensor.copy_from(number)
+            assert [tensor[0].item() for tensor in tensors] == list(range(len(tensors)))
+
+    with Device(heap_bytes=8 << 10) as device:
+        for moment in itertools.count():
+            remaining = itertools.count(moment, -1)
+            sys.setprofile(interrupt_at(remaining))
+            with contextlib.suppress(KeyboardInterrupt):
+                allocate(3)
+                device._storage.spares.clear()
+            sys.setprofile(None)
+            allocate(6)
+            if next(remaining) >= 0:
+                break
+        assert moment > 50
