@@ -33,6 +33,7 @@ from runtime.board import (
 )
 from runtime.errors import UsageError, invalid_args
 
+_MOVE = np.dtype(Move)
 _serials = itertools.count(1)
 
 
@@ -195,7 +196,7 @@ class Graph:
             for number, slot in enumerate([*swapped, *fixed.values()])
             for argument in slot.arguments
         ]
-        table = np.array(moves, np.dtype(Move)).view(np.uint8)
+        table = np.array(moves, _MOVE).view(np.uint8)
         claims = [_claim(slot.layout, slot.access) for slot in fixed.values()]
         claims.append(_claim(self._layout(self._records), WRITES))
         firsts = (slot.arguments[0].tensor for slot in fixed.values())

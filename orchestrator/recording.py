@@ -50,6 +50,15 @@ class Recorder:
         self._enqueue = enqueue_function(state)
 
     def __enter__(self) -> Graph:
+        try:
+            self._begin()
+        except KeyboardInterrupt as interrupt:  # `with` will not call `__exit__`
+            if self._launcher.recording is self:
+                self.__exit__(type(interrupt), interrupt, None)
+            raise
+        return self._graph
+
+    def _begin(self) -> None:
         with self._connection.lock:
             if self._launcher.recording or self._storage.innermost().manual:
                 raise invalid_args("`dev.record()` cannot be inside a recording or a manual scope")
@@ -59,7 +68,6 @@ class Recorder:
             self._launcher.recording = self
             self._storage.recorded = self._scope.recorded = self._heap
             self._connection.state.diverted = True
-        return self._graph
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
@@ -79,10 +87,8 @@ class Recorder:
         state, start = self.state, self.state.submitted_bytes
         if start + MAX_SUBMISSION_BYTES > len(self._records):
             self._records = np.concatenate([self._records, np.zeros_like(self._records)])
-        state.ring, state.manual_scope = (
-            self._records.ctypes.data,
-            self._connection.state.manual_scope,
-        )
+        state.ring = self._records.ctypes.data
+        state.open_manual_scopes = self._connection.state.open_manual_scopes
         task: Task | None = self._enqueue(*call)
         if task is False:
             raise self._connection.lost_error()

@@ -56,11 +56,16 @@ class Scope:
     def __enter__(self) -> None:
         if self.outer or not self._storage:
             raise invalid_args("a scope can be entered once; call `dev.scope()` again")
-        self._storage.enter(self)
+        try:
+            self._storage.enter(self)
+        except KeyboardInterrupt:  # `with` will not call `__exit__`
+            self.ended, self.manual_id = True, 0
+            raise
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self.ended, self.manual_id = True, 0  # before any call, where Ctrl-C may strike
         assert self._storage
         storage, self._storage = self._storage, None  # a context may outlast the device
         storage.leave(self)
@@ -152,23 +157,21 @@ class Storage:
             if scope.manual and not outer.manual:
                 self._manual_scopes += 1
                 scope.manual_id = self._manual_scopes % _MANUAL_IDS + 1
-                self._connection.state.manual_scope = scope.manual_id
+            if scope.manual:
+                self._connection.state.open_manual_scopes += 1
             if len(self._heaps) == scope.depth:
                 self._heaps.append(self._new_ring(WARM_HEAP_BYTES))
             scope.token = self._entered.set(scope)
 
     def leave(self, scope: Scope) -> None:
-        # Before the lock, where Ctrl-C may strike: no later task may count as a manual one.
-        scope.ended = True
-        if scope.manual and scope.outer and not scope.outer.manual:
-            state = self._connection.state
-            state.manual_scope *= state.manual_scope != scope.manual_id
         if self._entered.get() is scope:
             try:  # noqa: SIM105  (`suppress` would double the cost of a scope)
                 self._entered.reset(scope.token)
             except ValueError:  # it was entered in another context
                 pass
         with self._connection.lock:
+            if scope.manual:
+                self._connection.state.open_manual_scopes -= 1
             if scope.blocks and self._connection.state.open:
                 for block in scope.blocks:
                     _revoke(self._buffers[block.buffer])

@@ -319,12 +319,12 @@ def _write_site(state: LaunchState, submission: Submission, frame: int) -> None:
 @native
 def _manual_scope(state: LaunchState) -> int:
     """A manual scope must not take away the order of other threads' tasks."""
-    if not state.manual_scope:
+    if not state.open_manual_scopes:
         return 0
     scope = on_stack(_SharedWord)
     py.PyContextVar_Get(state.scope_variable, 0, address_of(scope))
-    manual_id = borrowed(py.PyObject_GetAttr(borrowed(scope.value), state.manual_id_name))
-    return state.manual_scope if py.PyLong_AsLongLong(manual_id) == state.manual_scope else 0
+    manual_id = py.PyObject_GetAttr(borrowed(scope.value), state.manual_id_name)
+    return py.PyLong_AsLongLong(borrowed(manual_id))
 
 
 @native

@@ -63,7 +63,7 @@ class LaunchState(Record):
     journal: Journal  # if one is kept
     open: I64
     diverted: I64  # submits go to a recording, by way of Python
-    manual_scope: I64  # the id of the newest manual scope, while it is open
+    open_manual_scopes: I64  # in any thread
     scope_variable: Object  # the ContextVar that holds the caller's innermost scope
     host_event: U32  # see `Submission`
     serial: I64
