@@ -5,6 +5,8 @@ import textwrap
 import numpy as np
 import pytest
 
+from orchestrator.native_code import native_code
+
 pytest_plugins = ["orchestrator.pytest_plugin"]
 _MODULE_NUMBERS = itertools.count()
 
@@ -37,3 +39,7 @@ def module_from(tmp_path):
         return module
 
     return module_from
+
+
+def pytest_sessionstart():
+    native_code()  # so that no test's patience is spent on the first build

@@ -7,6 +7,8 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+from orchestrator.native_code import _MODULES, _SOURCES
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -28,3 +30,17 @@ def test_a_wheel_runs_vector_example(tmp_path):
     command = (sys.executable, "-S", "-m", "orchestrator", "run", "vector_example")
     assert "passed" in run(*command, cwd=empty, PYTHONPATH=paths)
     assert not list(empty.iterdir())
+
+
+def test_the_runtime_is_rebuilt_when_any_of_its_sources_changes():
+    script = (
+        f"import sys, {', '.join(_MODULES)}\n"
+        "for module in list(sys.modules.values()): print(getattr(module, '__file__', ''))"
+    )
+    loaded = map(
+        Path, subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    )
+    packages = [ROOT / name for name in ("runtime", "aicore_sim", "orchestrator")]
+    ours = {path for path in loaded if any(map(path.is_relative_to, packages))}
+    hashed = {path for pattern in _SOURCES for path in ROOT.glob(pattern)}
+    assert ours and {path for path in ours - hashed if path.name != "__init__.py"} == set()
