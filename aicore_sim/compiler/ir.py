@@ -49,6 +49,7 @@ class Value:
         self.producer: Op | None = None
         # For a variable that is only ever given Python constants: those constants.
         self.literals: frozenset[float] | None = None
+        self.counts_range = False  # it is the counter of a `for` loop
 
     @property
     def is_variable(self) -> bool:

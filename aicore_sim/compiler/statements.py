@@ -189,6 +189,7 @@ class FunctionReader(ExpressionReader):
         b.check(b.apply(operator.ne, step, 0), "assert", "the step of `range` is zero.")
         upward = b.apply(operator.gt, step, 0)
         counter = ir.Value(I64, weak=True)
+        counter.counts_range = True
 
         def precedes(i: ir.Index, j: ir.Index) -> Any:
             if is_constant(upward):

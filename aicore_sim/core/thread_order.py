@@ -5,6 +5,7 @@ A block's warps take turns on one thread of the host, so a single counter tells 
 
 from aicore_sim.core.state import Core
 from aicore_sim.core.thread_records import (
+    BUCKET_BITS,
     FLAGS,
     GM_PAGES,
     LAST_TIME,
@@ -65,6 +66,7 @@ def _forget(history: BlockHistory, ub_bytes: int) -> None:
             if page.newest[0] | page.newest[1] | page.newest[2]:  # leave untouched memory so
                 memset(address_of(page), 0, size_of(Page))
     memset(address_of(history.warps), 0, MAX_WARPS * size_of(WarpOrder))
+    memset(address_of(history.buckets), 0, 8 << BUCKET_BITS)
     memset(address_of(history.flags), 0, size_of(Flag))
     history.now, history.since = 1, 1 << TIME_AT
     history.page_count = history.flag_count = 0

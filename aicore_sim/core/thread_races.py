@@ -31,7 +31,7 @@ from aicore_sim.core.thread_records import (
     Page,
 )
 from aicore_sim.core.warps import count_access
-from runtime.history import ATOMIC, WRITE
+from runtime.history import ATOMIC, READ, WRITE
 from runtime.limits import MAX_RANK, MAX_TENSORS
 from runtime.native.functions import export, native
 from runtime.native.pointers import NULL, at, field_address
@@ -59,16 +59,18 @@ def core_check_lanes(core: Core, tag: int, base: int, access: WarpAccess) -> Non
         if page and tag & TAG_LOGGED:
             if lane < 63 and follows >> lane & 2 and not may_hand_over:
                 count = min(_lowest(~(follows >> lane + 1) | 1 << PAGE) + 1, PAGE - cell, 64 - lane)
-            if count < _SHORTEST_RUN or not _run_is_clear(history, page, kind, cell, count, stamp):
+            if max(page.newest[READ], page.newest[WRITE], page.newest[ATOMIC]) < history.since:
+                _begin_page(page, kind, cell, count, stamp, access, lane)
+            elif count >= _SHORTEST_RUN and _run_is_clear(history, page, kind, cell, count, stamp):
+                _remember(history, page, kind, cell, count, stamp)
+                if kind == WRITE:
+                    _keep_bits(page, cell, count, access, lane)
+            else:
                 for step in range(count):
                     _check(core, tag, page, offset + step, stamp + step, access.bits[lane + step])
                     _remember(history, page, kind, cell + step, 1, stamp + step)
                     if kind == WRITE:
                         _keep_bits(page, cell + step, 1, access, lane + step)
-            else:
-                _remember(history, page, kind, cell, count, stamp)
-                if kind == WRITE:
-                    _keep_bits(page, cell, count, access, lane)
         if may_hand_over:
             hand_over(history, page, cell, number, tag & TAG_ACQUIRES != 0)
         lanes &= ~((1 << count) - 1 << lane)
@@ -93,16 +95,16 @@ def _page_of(core: Core, tag: int, base: int, offset: int) -> Page:
         return history.ub_pages[(base - core.context.ub + offset) >> PAGE_SHIFT]
     key = (base + offset) >> PAGE_SHIFT
     bucket = key * CACHE_HASH >> 64 - BUCKET_BITS & (1 << BUCKET_BITS) - 1
-    head = history.gm_pages[history.buckets[bucket]]
-    if history.buckets[bucket] >= history.page_count or head.bucket != bucket:
-        head = NULL
+    entry, head = history.buckets[bucket], NULL
+    if entry >= history.since:
+        head = history.gm_pages[entry - history.since]
     page = head
     while page and page.key != key:
         page = page.next
     if page or not _has_room(history):
         return page
-    page, history.buckets[bucket] = history.gm_pages[history.page_count], history.page_count
-    page.key, page.bucket, page.next = key, bucket, head
+    page = history.gm_pages[history.page_count]
+    page.key, page.next, history.buckets[bucket] = key, head, history.since + history.page_count
     history.page_count += 1
     return page
 
@@ -158,6 +160,18 @@ def _report(core: Core, race: ThreadRace, offset: int) -> None:
         for axis in range(MAX_RANK):
             race.strides[axis] = tensor.strides[axis] if tensor.shape[axis] > 1 else 0
     core_fail(core, race.tag >> TAG_SITE_AT)
+
+
+@native
+def _begin_page(
+    page: Page, kind: int, first: int, count: int, stamp: int, access: WarpAccess, lane: int
+) -> None:
+    """The first access since the barrier loads nothing, so a scatter does not wait for memory."""
+    page.newest[kind] = stamp
+    for step in range(count):
+        page.kinds[kind].latest[first + step] = stamp + step
+        if kind == WRITE:
+            page.bits[first + step] = access.bits[lane + step]
 
 
 @native

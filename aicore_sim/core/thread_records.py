@@ -10,7 +10,7 @@ MAX_WARPS = MAX_THREADS // 32
 KINDS = 3  # read, write and atomic
 PAGE_SHIFT = 5
 PAGE = 1 << PAGE_SHIFT
-GM_PAGES, BUCKET_BITS = 1 << 15, 12
+GM_PAGES, BUCKET_BITS = 1 << 15, 13
 FLAGS = 1 << 16
 MEETINGS = 64
 
@@ -33,8 +33,7 @@ class Page(Record):
     """Consecutive elements. Time only goes forward, so a page is reused without being cleared."""
 
     key: I64
-    bucket: I64
-    next: "Page"  # in that bucket
+    next: "Page"  # in its bucket
     newest: Annotated[Array[I64], Inline(KINDS)]  # a stamp as late as any of each kind
     kinds: Annotated[Array[Stamps], Inline(KINDS), OWN_LINE]
     bits: Annotated[Array[I64], Inline(PAGE)]  # that the remembered writes stored
@@ -81,5 +80,5 @@ class BlockHistory(Record):
     ub_pages: Array[Page]
     gm_pages: Array[Page]
     flags: Array[Flag]
-    buckets: Annotated[Array[U32], Inline(1 << BUCKET_BITS)]
+    buckets: Annotated[Array[I64], Inline(1 << BUCKET_BITS)]  # `since` plus a GM page's number
     warps: Annotated[Array[WarpOrder], Inline(MAX_WARPS)]

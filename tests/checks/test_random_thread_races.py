@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from aicore_sim import lang as pl
+from aicore_sim.compiler.simt.rivals import Rivals
 from orchestrator import Device, RingsideError
 
 READ, WRITE, ATOMIC, BARRIER, VOTE, FENCE, SIGNAL, TAKE = range(8)
@@ -142,3 +143,61 @@ def test_the_verdict_is_the_oracles(platform, in_gm):
             if race and not (partial_order and crowd > 2):
                 assert found and tuple(found[1:]) == race[0] and found[0] in race[1], number
     assert min(verdicts.values()) > 150, verdicts
+
+
+def random_lines(rng, indices, depth=0):
+    """Statements in which barriers, exits and indices decide what the compiler can prove."""
+    for _ in range(rng.integers(2, 4)):
+        element = f"{rng.choice(['s', 's', 'x', 'y'])}[{rng.choice(indices)}]"
+        choice = rng.integers(9 if depth < 2 else 6)
+        if choice < 3:
+            yield (f"total += {element}", f"{element} = who", f"{element} += 1")[choice]
+        elif choice < 5:
+            yield "pl.syncthreads()"
+        elif choice == 5:
+            yield f"if n == {rng.choice([8, 64])}:"
+            yield "    " + rng.choice(["break", "continue"] if depth else ["pl.syncthreads()"])
+        else:
+            i, step = f"i{depth}", rng.choice(["n", "n - 1", "64", "40"])
+            if choice == 6:
+                yield f"for {i} in range(2):"
+            elif choice == 7:
+                yield f"for {i} in range(t, t + 2 * ({step}), {step}):"
+            else:
+                yield from (f"{i} = t", f"while {i} - t < 70:", f"    {i} += {step}")
+            inner = indices if choice == 6 else [i, i, i, f"{i} + 1", "t"]
+            yield from ("    " + line for line in random_lines(rng, inner, depth + 1))
+
+
+def test_what_the_compiler_proves_changes_no_verdict(device, module_from, monkeypatch):
+    def verdicts(source):
+        kernel = module_from(source).kernel
+        for threads, is_aliased in ((64, False), (8, False), ((8, 2), False), (64, True)):
+            x = device.zeros(300, np.int32)
+            y = x[1:] if is_aliased else device.zeros(300, np.int32)
+            device.submit(kernel, x, y, threads=threads)
+            try:
+                yield device.wait()
+            except RingsideError as error:
+                assert error.kind == "data-race"
+                yield str(error).partition("Nothing orders")[0].partition(":")[2]
+
+    rng, clean = np.random.default_rng(0), []
+    for _ in range(30):
+        lines = [
+            "t, n, total = pl.thread_idx.x, pl.block_dim.x, 0",
+            "s, who = pl.shared_array(300, np.int32), t + 100 * pl.thread_idx.y",
+            "for k in range(300 * (who == 0)):",
+            "    s[k] = 0",
+            "pl.syncthreads()",
+            *random_lines(
+                rng, ["t", "t", "t", "t + 1", "n - t", "t * pl.block_idx.x", "pl.thread_idx.y"]
+            ),
+        ]
+        source = "\n    ".join(["@pl.simt\ndef kernel(x: pl.InOut, y: pl.InOut):", *lines])
+        found = list(verdicts(source))
+        with monkeypatch.context() as patch:
+            patch.setattr(Rivals, "of", lambda *_: ([], []))
+            assert found == list(verdicts(source)), source
+        clean += (verdict is None for verdict in found)
+    assert 0.2 < np.mean(clean) < 0.8

@@ -6,7 +6,7 @@ nodes, reader           what SIMT adds to the IR, and reading recursion into it
 stacks                  the frames of both stacks, and their checks
 uniformity              the values that are the same in every lane, and so need no vector
 lowering                control flow under a mask
-races                   the calls that look for races within a block
+rivals, races           the accesses that could race within a block, and the calls that check them
 the others              the instructions
 """
 

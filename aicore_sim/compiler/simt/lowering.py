@@ -25,6 +25,7 @@ from aicore_sim.compiler.simt.nodes import (
     declared_arrays,
     is_invariant,
 )
+from aicore_sim.compiler.simt.rivals import Rivals
 from aicore_sim.compiler.simt.uniformity import Uniformity
 from runtime.settings import Settings
 from runtime.shadow_states import UNWRITTEN
@@ -61,13 +62,10 @@ class SimtLowering(Lowering):
         self._spill_slots: list[Reg] = []
         self._spills = 0
         self.is_checked = settings.checks == "all"
-        ops = list(ir.operations(program.body))
         self.used_values = watching.used_values(program)
+        ops = ir.operations(program.body)
         self.has_fence = any(op.instruction.mnemonic == "threadfence" for op in ops)
-        self.tensor_accesses: dict[ir.Tensor, set[str]] = {}
-        for op in ops:
-            if op.instruction.gm and not isinstance(op.view.tensor, Array):
-                self.tensor_accesses.setdefault(op.view.tensor, set()).add(op.instruction.gm)
+        self.rivals = Rivals(program.body)
 
     def text(self) -> str:
         require_simt_context(self, ir.Place(self.program.kernel.source))

@@ -1,6 +1,5 @@
 """The calls that let a core look for races within its block (see `core.thread_races`)."""
 
-import contextlib
 import functools
 import operator
 
@@ -8,11 +7,14 @@ from aicore_sim import abi
 from aicore_sim.compiled import TensorSpec
 from aicore_sim.compiler import ir, watching
 from aicore_sim.compiler.element_types import BOOL, U64
+from aicore_sim.compiler.instructions.indexed import simt_field
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import offset_of
 from aicore_sim.compiler.simt.lowering import SimtLowering
 from aicore_sim.compiler.simt.nodes import Array
+from aicore_sim.compiler.simt.rivals import ARITHMETIC
 from runtime.dtypes import as_dtype
+from runtime.limits import MAX_ELEMENTS
 
 
 def check_lanes(
@@ -20,35 +22,61 @@ def check_lanes(
 ) -> None:
     """Before a warp's access. One that is allowed is told too, as it may give order, or spin."""
     code, tensor = lowering.code, op.view.tensor
-    is_array = isinstance(tensor, Array)
     if not lowering.is_checked or (isinstance(tensor, Array) and tensor.space == "local"):
         return
-    tag = watching.KINDS[str(op.instruction.gm)] | abi.TAG_LOGGED * (
-        not op.place.allows("data-race")
+    is_atomic = op.instruction.gm == "update"
+    acquires = is_atomic and op.result in lowering.used_values
+    reasons = (
+        [lowering.code.constant(True, BOOL)]
+        if acquires or (is_atomic and lowering.has_fence)
+        else []
     )
-    acquires = op.instruction.gm == "update" and op.result in lowering.used_values
-    tag |= abi.TAG_ACQUIRES * acquires
-    tag |= abi.TAG_IN_UB if is_array else tensor.slot << abi.TAG_SLOT_AT
-    may_order = acquires or (op.instruction.gm == "update" and lowering.has_fence)
-    rivals = [tensor] if is_array or may_order else _rivals(lowering, op)
-    if not rivals:
+    reasons = reasons or _reasons_to_check(lowering, op, base)
+    if not reasons:
         return
+    tag = watching.KINDS[str(op.instruction.gm)] | abi.TAG_ACQUIRES * acquires
+    tag |= abi.TAG_LOGGED * (not op.place.allows("data-race"))
+    tag |= abi.TAG_IN_UB if isinstance(tensor, Array) else tensor.slot << abi.TAG_SLOT_AT
     spec = TensorSpec(as_dtype(tensor.dtype.name), tensor.sample_shape)
     site = lowering.site(op.place, "data-race", tensor.name)
     lowering.sites[-1] = lowering.sites[-1]._replace(thread_access=spec)
-    with contextlib.ExitStack() as guard:
-        if tensor not in rivals:  # two parameters can be views of one buffer
-            same = (lowering.descriptor(other, "address").equals(base) for other in rivals)
-            guard.enter_context(code.when(functools.reduce(operator.or_, same), rarely=True))
+    with code.when(functools.reduce(operator.or_, reasons)):
         access = _describe(lowering, offsets, values[0] if op.instruction.gm == "write" else None)
         lowering.service(abi.CHECK_LANES, site << abi.TAG_SITE_AT | tag, base, access)
 
 
-def _rivals(lowering: SimtLowering, op: ir.Op) -> list[ir.Tensor]:
-    """The parameters with an access that conflicts with this one, if they share an element."""
-    own = op.instruction.gm
-    kinds = lowering.tensor_accesses
-    return [tensor for tensor in kinds if own == "write" or kinds[tensor] != {own}]
+def _reasons_to_check(lowering: SimtLowering, op: ir.Op, base: Reg) -> list[Reg]:
+    """If none of these holds, the access cannot race."""
+    others, indices = lowering.rivals.of(op)
+    # Two parameters can be views of one buffer.
+    reasons = [lowering.descriptor(other, "address").equals(base) for other in others]
+    if indices is None:
+        return reasons
+    if not indices:
+        return [lowering.code.constant(True, BOOL)]
+    for axis in range(3):
+        threads = simt_field(lowering, "block_dim", axis)
+        index = next((x for x in indices if x.thread_axis == axis), None)
+        if not index:
+            reasons.append(threads > 1)
+        elif index.step:
+            step = _evaluate(lowering, index.step)
+            reasons.append((step < threads) | (step > MAX_ELEMENTS))  # the second could wrap
+    return reasons
+
+
+def _evaluate(lowering: SimtLowering, value: ir.Value) -> Reg:
+    """A `rivals.Formula` afresh, as the kernel may not have worked it out yet."""
+    op = value.producer
+    if not op:
+        return lowering.reg(value)
+    if op.instruction.mnemonic in ARITHMETIC:
+        operands = (_evaluate(lowering, x) for x in op.operands)
+        result: Reg = ARITHMETIC[op.instruction.mnemonic](*operands)
+        return result
+    leaf = op.instruction.lower(lowering, op)
+    assert leaf
+    return leaf
 
 
 def _describe(lowering: SimtLowering, offsets: Reg, value: Reg | None) -> Reg:

@@ -1,0 +1,133 @@
+"""Finds which accesses could race within a block, so that the others need no check.
+
+Two accesses are *rivals* if they conflict and can follow the same barrier. Even rivals cannot race
+if they share an index that differs between threads, as in `x[i] += 1`.
+"""
+
+import collections
+import operator
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from aicore_sim.compiler import ir
+from aicore_sim.compiler.element_types import I64
+from aicore_sim.compiler.simt.nodes import Array
+
+_BARRIERS = ("syncthreads", "thread_sync_all")
+_FIXED = ("argument", "extent", "block_position")
+ARITHMETIC = {"TADD": operator.add, "TSUB": operator.sub, "TMUL": operator.mul}
+_LARGEST_FORMULA = 32
+
+
+class Formula(NamedTuple):
+    """An int64 that is the same for a whole block, or that plus or minus a thread's position."""
+
+    form: Hashable  # equal for equal formulas
+    size: int = 1
+    thread_axis: int | None = None
+    step: ir.Value | None = None  # of a loop, which adds any multiple of it
+
+
+class Rivals:
+    def __init__(self, body: ir.Block) -> None:
+        self._formulas: dict[ir.Value, Formula] = {}
+        self._barriers: dict[ir.Op, frozenset[Any]] = {}  # that each access can follow
+        self._exits: dict[ir.Region, frozenset[Any]] = collections.defaultdict(frozenset)
+        self._at_loops: dict[ir.Loop, frozenset[Any]] = collections.defaultdict(frozenset)
+        self._is_recursive = len(body) > 1  # then nothing is known of barriers or of arrays
+        for function in body:
+            self._follow([function], frozenset([None]))
+        ops = list(ir.operations(body))
+        self._find_formulas(ops)
+        self._find_loop_variables(ops)
+        self._find_formulas(ops)
+        # Unrolled code repeats itself, so like accesses are gathered.
+        self._groups = {
+            (op.view.tensor, op.instruction.gm, barriers, frozenset(self._indices(op)))
+            for op, barriers in self._barriers.items()
+        }
+
+    def of(self, op: ir.Op) -> tuple[list[ir.Tensor], list[Formula] | None]:
+        """The other parameters with a rival; and the indices that it shares with all its rivals
+        in its own tensor, or None if there is no rival there."""
+        own, kind = op.view.tensor, op.instruction.gm
+        if self._is_recursive and isinstance(own, Array):
+            return [], []
+        others, indices, is_rivalled = set(), self._indices(op), False
+        for tensor, other_kind, barriers, forms in self._groups:
+            together = self._is_recursive or not barriers.isdisjoint(self._barriers.get(op, ()))
+            if not together or kind == other_kind != "write":
+                continue
+            if tensor is own:
+                indices, is_rivalled = {key: x for key, x in indices.items() if key in forms}, True
+            elif not isinstance(own, Array) and not isinstance(tensor, Array):
+                others.add(tensor)
+        return sorted(others, key=lambda x: x.slot), [*indices.values()] if is_rivalled else None
+
+    def _indices(self, op: ir.Op) -> dict[Hashable, Formula]:
+        formulas = enumerate(map(self._formula, op.view.first))
+        return {(axis, x.form): x for axis, x in formulas if x and x.thread_axis is not None}
+
+    def _follow(self, block: ir.Block, last: frozenset[Any]) -> frozenset[Any]:
+        """From the barriers that may have been the last before the block, those after it."""
+        for node in block:
+            if isinstance(node, ir.Op):
+                if node.instruction.mnemonic in _BARRIERS:
+                    last = frozenset([node])
+                elif node.instruction.gm:
+                    self._barriers[node] = self._barriers.get(node, last) | last
+            elif isinstance(node, ir.If):
+                last = self._follow(node.then, last) | self._follow(node.otherwise, last)
+            elif isinstance(node, ir.Exit):
+                self._exits[node.region] |= last
+                last = frozenset()
+            elif isinstance(node, ir.Region):
+                last = self._follow(node.body, last) | self._exits[node]
+            else:
+                # What comes round a loop is kept, or nested loops would each double the work.
+                while not last <= self._at_loops[node]:
+                    self._at_loops[node] |= last
+                    last = self._follow(node.body, self._at_loops[node])
+                last = frozenset()
+        return last
+
+    def _formula(self, x: Any) -> Formula | None:
+        number = x if isinstance(x, int) else x.constant
+        return self._formulas.get(x) if number is None else Formula(number)
+
+    def _find_formulas(self, ops: list[ir.Op]) -> None:
+        for op in ops:
+            name, result = op.instruction.mnemonic, op.result
+            if not result or result.is_variable or result.dtype is not I64:
+                continue
+            if name in _FIXED or name == "thread_position":
+                axis = None if name in _FIXED else op.options["axis"]
+                self._formulas[result] = Formula((name, *op.options.items()), thread_axis=axis)
+            elif name in ARITHMETIC:
+                a, b = map(self._formula, op.operands)
+                if not a or not b or a.size + b.size > _LARGEST_FORMULA:
+                    continue
+                varying = [x for x in (a, b) if x.thread_axis is not None]
+                if len(varying) <= (name != "TMUL"):
+                    form, size = (name, a.form, b.form), a.size + b.size
+                    self._formulas[result] = [*varying, a][0]._replace(form=form, size=size)
+
+    def _find_loop_variables(self, ops: list[ir.Op]) -> None:
+        assigned = collections.defaultdict(list)
+        for op in ops:
+            if op.result and op.result.is_variable:
+                assigned[op.result].append(op)
+        for variable, assignments in assigned.items():
+            if [op.instruction.mnemonic for op in assignments] != ["assign", "assign"]:
+                continue
+            first, following = (op.operands[0] for op in assignments)
+            start, advance = self._formula(first), following.producer
+            if advance and variable.counts_range and advance.instruction.mnemonic == "TSEL":
+                advance = advance.operands[1].producer  # the other choice ends the loop
+            if not start or start.thread_axis is None or start.step or not advance:
+                continue
+            if advance.instruction.mnemonic == "TADD" and advance.operands[0] is variable:
+                step = self._formula(advance.operands[1])
+                if step and step.thread_axis is None:
+                    form = "loop", start.form, step.form
+                    self._formulas[variable] = start._replace(form=form, step=advance.operands[1])
