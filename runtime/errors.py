@@ -12,7 +12,7 @@ class RingsideError(Exception):
         super().__init__(kind, message)
         self.kind = kind
         self.message = message
-        self.code = CODES.get(kind)
+        self.code = KINDS[kind]
 
     def __str__(self) -> str:
         code = "" if self.code is None else f" {self.code}"
@@ -35,14 +35,42 @@ class DeviceLostError(RingsideError):
     """The device's processes are gone. Open a new device."""
 
 
-CODES = {
-    "heap-deadlock": 2,
+# Every kind, with its code. `docs/errors.md` has a program for each, in this order.
+KINDS: dict[str, int | None] = {
+    "compile": None,
+    "direction": None,
+    "ub-overflow": None,
+    "bundle": None,
+    "config": None,
     "invalid-args": 5,
+    "use-after-scope": None,
+    "heap-deadlock": 2,
+    "out-of-memory": None,
     "sync-start": 7,
+    "mismatch": None,
+    "out-of-bounds": None,
+    "uninitialized": None,
+    "divide-by-zero": None,
+    "assert": None,
+    "deadlock": None,
     "timeout": 100,
+    "core-crash": None,
+    "device-lost": None,
+    "data-race": None,
+    "false-sharing": None,
+    "pipe-hazard": None,
+    "stale-read": None,
+    "unflushed-store": None,
+    "barrier-divergence": None,
+    "warp-mask": None,
     "simt-stack": 354,
     "simt-divergence-stack": 356,
     "simt-launch": 107000,
+    "simt-misaligned": None,
+    "simt-context": None,
+    "pool": None,
+    "job": None,
+    "exception": None,
 }
 
 

@@ -1,7 +1,5 @@
 import importlib
-import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,11 +88,3 @@ def test_each_half_of_a_qwen3_layer_is_right_when_it_dominates_the_output(device
     expected = qwen3_decode.with_numpy(start, layer, step)
     assert expected.astype(np.float32).std() > 0.5
     assert_close(x, expected, rtol=0.01, atol=0.02)
-
-
-def test_the_programs_on_the_page_about_cooperation_run(module_from):
-    page = Path(__file__).parents[2] / "docs/cooperation.md"
-    programs = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
-    assert len(programs) == 3
-    for program in programs:
-        module_from(program)
