@@ -20,7 +20,7 @@ from runtime.limits import MAX_TENSORS
 from runtime.native.functions import export, native
 from runtime.native.pointers import address_of, at, copy_record, size_of, uint32s_at, words_at
 from runtime.native.submissions import tensors_of
-from runtime.native.system import getpid, load_bits, memcpy, memset, reserve_pages
+from runtime.native.system import getpid, load_bits, memcpy, memset, prefetch, reserve_pages
 from runtime.races.events import (
     history_of,
     join,
@@ -90,9 +90,14 @@ def core_log_lanes(
         if writes:
             memcpy(place, values, lanes << shift)
         return
+    aim_at(core, tag)
+    states, to_values = address_of(core.log.visit.element_states), core.log.visit.to_values
     for lane in range(lanes):
         if mask >> lane & 1:
-            place = _extend(core, tag, base + (offsets[lane] << shift), 1 << shift)
+            address = base + (offsets[lane] << shift)
+            prefetch(states + 4 * (address >> shift))  # so that no miss comes under the lock
+            prefetch(address + to_values * writes)
+            place = _extend(core, tag, address, 1 << shift)
             if writes:
                 words_at(place)[0] = load_bits(values + (lane << shift), shift)
 

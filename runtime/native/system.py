@@ -11,7 +11,15 @@ from numba.extending import intrinsic
 
 from runtime.board import OUT_OF_MEMORY_STATUS
 from runtime.native.functions import external, native
-from runtime.native.pointers import WORD, address_of, bytes_at, on_stack, uint32s_at, words_at
+from runtime.native.pointers import (
+    POINTER,
+    WORD,
+    address_of,
+    bytes_at,
+    on_stack,
+    uint32s_at,
+    words_at,
+)
 from runtime.records import I32, I64, Record, record
 
 _MAP_NORESERVE = 0x4000
@@ -138,6 +146,19 @@ def load_acquire_int32(context: Any, address: Any) -> Any:
         return builder.sext(builder.load_atomic(pointer, "acquire", 4), WORD)
 
     return types.int64(types.int64), lower
+
+
+@intrinsic
+def prefetch(context: Any, address: Any) -> Any:
+    """A hint that this address is about to be written."""
+
+    def lower(context: Any, builder: Any, call: Any, args: Any) -> None:
+        pointer, number = builder.inttoptr(args[0], POINTER), ir.IntType(32)
+        function_type = ir.FunctionType(ir.VoidType(), [POINTER, number, number, number])
+        hint = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+        builder.call(hint, [pointer, number(1), number(3), number(1)])
+
+    return types.none(types.int64), lower
 
 
 @intrinsic
