@@ -117,5 +117,6 @@ def test_mypy_accepts_users_programs(tmp_path):
     (tmp_path / "typed.py").write_text(TYPED_NUMBERS, "utf-8")
     programs = [tmp_path / "typed.py", "tests/workloads/test_user_kernels.py"]
     command = [sys.executable, "-m", "mypy", "--allow-untyped-defs", *programs]
+    command.append("--cache-dir=.mypy_cache/users")  # other options would void the usual cache
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
