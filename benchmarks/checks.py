@@ -70,6 +70,13 @@ def axpy(x: pl.In, y: pl.InOut) -> None:
     y[i] = x[i] + 0.0 * y[i]
 
 
+@pl.simt
+def walk_rows(x: pl.In, out: pl.InOut) -> None:
+    i = pl.block_idx.x * pl.block_dim.x + pl.thread_idx.x
+    for k in range(32):
+        out[i * 32 + k] += x[i * 32 + k]
+
+
 def one_task(
     kernel: pl.Kernel, inputs: list[np.ndarray], expected: np.ndarray, **launch: int
 ) -> Workload:
@@ -87,6 +94,16 @@ def with_barriers(dev: Device) -> tuple[Callable[[], object], Callable[[], None]
     return lambda: dev.submit(smooth, x, 100, blocks=16), lambda: assert_close(
         x[0], mean, atol=1e-3
     )
+
+
+def own_rows(dev: Device) -> tuple[Callable[[], object], Callable[[], None]]:
+    counts = RNG.integers(0, 9, SIDE * SIDE).astype(np.float32)
+    x, out, runs = dev.tensor(counts), dev.zeros(counts.size), []
+
+    def run() -> None:
+        runs.append(dev.submit(walk_rows, x, out, blocks=counts.size // 32 // 512, threads=512))
+
+    return run, lambda: assert_close(out, counts * len(runs))
 
 
 def manual_scope(shape: tuple[int, int], tasks: int) -> Workload:
@@ -145,6 +162,7 @@ def workloads() -> Iterator[tuple[str, Workload, bool]]:
         one_task(permute, [flat, index], flat[index.argsort()], **launch),
         True,
     )
+    yield "SIMT threads walk their own rows", own_rows, True
 
 
 def rows() -> Iterator[Row]:
