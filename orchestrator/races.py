@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from aicore_sim.core.thread_records import GM_PAGES, PAGE
 from aicore_sim.hazard_reports import explain_late_access
 from orchestrator.call_site import CallSite
 from orchestrator.deadlock import is_up, progress_if_quiet
@@ -40,7 +41,7 @@ class RaceWatch:
 
     def __init__(self) -> None:
         self.raised: set[int] = set()
-        self._forgotten = 0
+        self._forgotten = self._full_blocks = 0
 
     def await_access(
         self, rank: "Diagnosis", tensor: Tensor, access: Command, site: CallSite
@@ -81,6 +82,14 @@ class RaceWatch:
                 f"went back further than the last {EVENTS:,} steps or {ACCESSES:,} accesses that "
                 f"are kept, a tensor lay past the first {format_bytes(MAX_WATCHED_BYTES)} of GM, "
                 "or a worker died. Use smaller tasks and scopes, or wait for a group now and then."
+            )
+        if history.full_blocks and not self._full_blocks:
+            self._full_blocks = history.full_blocks
+            logs.logger().warning(
+                "some accesses were not checked for data races between the threads of a SIMT "
+                f"block: it touched more than {GM_PAGES:,} groups of {PAGE} consecutive GM "
+                "elements between two barriers. Use more blocks, or call `pl.syncthreads()` now "
+                "and then."
             )
 
 

@@ -58,6 +58,7 @@ class Event(Record):
     count: I64  # the barriers before those accesses; of a release, the sum of all so far
     # Of a release. `first` is the counter's release before it.
     counter: I64
+    releaser: I64  # its rank and core
     next_release: I64
     last_awaited: I64  # the release that ended the latest wait, where the next one starts looking
 
@@ -160,6 +161,7 @@ class History(Record):
     window_floor: I64  # the host has waited for every access to a window below this number
     spreads: Shared  # counts the times that events were found to follow a race
     forgotten: Shared  # counts the times that a check needed what is no longer kept
+    full_blocks: Shared  # not 0 once a SIMT block has touched more than it can remember
     copiers: Annotated[Shared, OWN_LINE]  # cores that have yet to copy values to the plane
     events: Annotated[Array[Event], Inline(EVENTS), OWN_LINE]
     parties: Annotated[Array[Party], Inline(EVENTS)]  # of the events that have a task

@@ -7,6 +7,7 @@ many of them as it needed, so a producer that happens to be ahead hides no mista
 from aicore_sim.abi import CLUSTER_COUNTER_BYTES, TAG_ACQUIRES, TAG_SHIFT_AT
 from aicore_sim.core.access_log import aim_at, enter_all
 from aicore_sim.core.state import Core
+from aicore_sim.core.thread_order import receive_from_abroad, send_abroad
 from runtime.board import CORES_PER_CLUSTER
 from runtime.history import EVENTS, History
 from runtime.native.functions import export, native
@@ -90,13 +91,22 @@ def core_after_atomics(core: Core, tag: int, base: int, offsets_at: int, mask: i
         if mask >> lane & 1 and address != previous:
             previous = address
             newest, key = _newest_release(core, tag, address), _key(core, tag, address)
-            if tag & TAG_ACQUIRES:
-                _acquire(core, _valid(history, newest[0], key))
+            before, acquires = _valid(history, newest[0], key), tag & TAG_ACQUIRES != 0
+            if acquires:
+                _acquire(core, before)
+            is_own = history.events[before & EVENTS - 1].releaser == _name_of(core)
+            receive_from_abroad(core, 0 if is_own else before, acquires)
             # One that changes nothing, as a spin lock's does, cannot be noticed.
             if load_bits(address, shift) != log.old_bits[lane]:
                 enter_all(core)
                 _release(core, newest, key, 1)
+                send_abroad(core, history.event_count)
     unlock(history)
+
+
+@native
+def _name_of(core: Core) -> int:
+    return core.log.visit.watch.party.rank << 16 | core.index
 
 
 @native
@@ -134,7 +144,7 @@ def _release(core: Core, newest: Array[U32], key: int, amount: int) -> None:
     before = _valid(history, newest[0], key)
     number = new_event(history, before, log.event)
     release, previous = history.events[number & EVENTS - 1], event_at(history, before)
-    release.counter, release.count = key, amount
+    release.counter, release.count, release.releaser = key, amount, _name_of(core)
     if previous:
         previous.next_release, release.last_awaited = number, previous.last_awaited
         release.count += previous.count

@@ -45,7 +45,7 @@ def order_everything(core: Core) -> None:
     """A barrier: nothing that came before can race any more."""
     history = core.warps.history
     history.since = _tick(core) << TIME_AT
-    history.page_count = history.flag_count = 0
+    history.page_count = history.flag_count = history.first_release = 0
 
 
 @native
@@ -68,6 +68,8 @@ def _forget(history: BlockHistory, ub_bytes: int) -> None:
     memset(address_of(history.warps), 0, MAX_WARPS * size_of(WarpOrder))
     memset(address_of(history.buckets), 0, 8 << BUCKET_BITS)
     memset(address_of(history.flags), 0, size_of(Flag))
+    memset(address_of(history.sent), 0, size_of(Clock))
+    memset(address_of(history.relayed), 0, size_of(Clock))
     history.now, history.since = 1, 1 << TIME_AT
     history.page_count = history.flag_count = 0
 
@@ -118,10 +120,16 @@ def is_ordered(history: BlockHistory, earlier: int, stamp: int) -> bool:
 
 
 @native
+def has_fenced(history: BlockHistory, number: int) -> bool:
+    """Whether this warp has, since the last barrier."""
+    return history.warps[number].fenced.times[number] << TIME_AT > history.since
+
+
+@native
 def hand_over(history: BlockHistory, page: Page, cell: int, number: int, acquires: bool) -> None:
     """An atomic of warp `number`. It passes on its last fence, and may take the earlier ones'."""
     order = history.warps[number]
-    releases = order.fenced.times[number] << TIME_AT > history.since
+    releases = has_fenced(history, number)
     # Flag 0 stands for all the elements for which there is no room.
     flag, owner = history.flags[0], address_of(page) + cell
     if page:
@@ -139,6 +147,30 @@ def hand_over(history: BlockHistory, page: Page, cell: int, number: int, acquire
         _join(order.known, flag.clock)
     if releases:
         _join(flag.clock, order.fenced)
+
+
+@native
+def send_abroad(core: Core, release: int) -> None:
+    """The running warp's atomic has changed an element of GM, where other cores can see it."""
+    history, number = core.warps.history, core.warps.running.number
+    if has_fenced(history, number):
+        history.first_release = history.first_release or release
+        _join(history.sent, history.warps[number].fenced)
+
+
+@native
+def receive_from_abroad(core: Core, release: int, acquires: bool) -> None:
+    """The running warp's atomic follows this release of another core, or 0.
+
+    Between cores a block counts as one, so nothing says which warps that core had heard from. It
+    may be any that has sent. Another warp may be the one to acquire, by a later atomic.
+    """
+    history = core.warps.history
+    if history.first_release:
+        if release > history.first_release:
+            _join(history.relayed, history.sent)
+        if acquires:
+            _join(history.warps[core.warps.running.number].known, history.relayed)
 
 
 @native

@@ -17,7 +17,7 @@ from aicore_sim.abi import (
 )
 from aicore_sim.core.services import core_fail
 from aicore_sim.core.state import Core
-from aicore_sim.core.thread_order import hand_over, is_ordered
+from aicore_sim.core.thread_order import hand_over, has_fenced, is_ordered
 from aicore_sim.core.thread_records import (
     BUCKET_BITS,
     GM_PAGES,
@@ -36,6 +36,7 @@ from runtime.limits import MAX_RANK, MAX_TENSORS
 from runtime.native.functions import export, native
 from runtime.native.pointers import NULL, at, field_address
 from runtime.native.system import ceil_log2
+from runtime.races.events import history_of
 
 _SHORTEST_RUN = 8  # that is worth vector code
 
@@ -50,7 +51,7 @@ def core_check_lanes(core: Core, tag: int, base: int, access: WarpAccess) -> Non
     repeats = access.repeats & lanes & lanes << 1
     lanes &= ~(repeats & repeats << 1)
     follows = access.follows & lanes & lanes << 1
-    fenced = history.warps[number].fenced.times[number] << TIME_AT > history.since
+    fenced = has_fenced(history, number)
     may_hand_over = kind == ATOMIC and (fenced or history.flag_count or not _has_room(history))
     while lanes:
         lane = _lowest(lanes)
@@ -71,6 +72,8 @@ def core_check_lanes(core: Core, tag: int, base: int, access: WarpAccess) -> Non
                     _remember(history, page, kind, cell + step, 1, stamp + step)
                     if kind == WRITE:
                         _keep_bits(page, cell + step, 1, access, lane + step)
+        elif tag & TAG_LOGGED and not history_of(core.worker.board).full_blocks:
+            history_of(core.worker.board).full_blocks = 1
         if may_hand_over:
             hand_over(history, page, cell, number, tag & TAG_ACQUIRES != 0)
         lanes &= ~((1 << count) - 1 << lane)

@@ -77,6 +77,10 @@ class BlockHistory(Record):
     warp_shift: I64
     page_count: I64
     flag_count: I64
+    # For order that goes through another core:
+    first_release: I64  # the event of the first atomic since the barrier that passed a fence on
+    sent: Annotated[Clock, Inline()]  # what the block's atomics in GM have passed on
+    relayed: Annotated[Clock, Inline()]  # as much of that as may have come back
     ub_pages: Array[Page]
     gm_pages: Array[Page]
     flags: Array[Flag]

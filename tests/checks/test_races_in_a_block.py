@@ -85,6 +85,66 @@ def test_a_fence_and_a_flag_hand_over(launch, missing, sender, receiver):
         launch(body.replace(missing, "False"))
 
 
+@pl.simt
+def relay(data: pl.InOut, flags: pl.InOut, sender: int, receiver: int, fault: pl.Const):
+    block, t = pl.block_idx.x, pl.thread_idx.x
+    if block == 0 and t == sender:
+        data[0] = 42
+        if fault != "no fence":
+            pl.threadfence()
+        pl.atomic_exch(flags, 0, 1)
+        if fault == "written late":
+            data[0] = 43
+    if block == 1 and t == 0:
+        while pl.atomic_add(flags, 0, 0) == 0:
+            pass
+        pl.threadfence()
+        pl.atomic_exch(flags, 1, 1)
+    if block == 0 and t == receiver:
+        while pl.atomic_add(flags, 1, 0) == 0 and fault != "no wait":
+            pass
+        data[1] = data[0]
+
+
+@pytest.mark.parametrize(("sender", "receiver"), [(0, 64), (64, 0)])
+def test_another_block_relays_a_hand_over(chip, sender, receiver):
+    def run(fault):
+        data, flags = chip.zeros(2, np.int32), chip.zeros(2, np.int32)
+        chip.submit(relay, data, flags, sender, receiver, fault, blocks=2, threads=128)
+        chip.wait()
+        return data.numpy()[1]
+
+    assert run("none") == 42
+    for fault in ("no fence", "written late", *["no wait"] * (receiver == 0)):
+        with raises("data-race", f"thread {sender} writes", f"thread {receiver} reads"):
+            run(fault)
+
+
+@pl.simt
+def own_flags(data: pl.InOut, flags: pl.InOut, awaited: int):
+    block, t = pl.block_idx.x, pl.thread_idx.x
+    if t == 0:
+        data[block, 0] = 42
+        pl.threadfence()
+        pl.atomic_exch(flags, (block, 0), 1)
+    if t == 64:
+        pl.atomic_exch(flags, (block, 1), 1)
+        while pl.atomic_add(flags, (block, awaited), 0) == 0:
+            pass
+        data[block, 1] = data[block, 0]
+
+
+def test_a_flag_that_no_other_block_sets_relays_nothing(chip):
+    def run(awaited):
+        data, flags = chip.zeros((4, 2), np.int32), chip.zeros((4, 2), np.int32)
+        chip.submit(own_flags, data, flags, awaited, blocks=4, threads=128)
+        chip.wait()
+
+    run(0)
+    with raises("data-race", "thread 0 writes", "thread 64 reads"):
+        run(1)
+
+
 def test_a_lock_orders_its_holders(launch):
     body = ZEROED + textwrap.dedent("""
         if t % 64 == 0:
@@ -271,10 +331,16 @@ def stream(out: pl.Out, racing: int):
         out[0] = 1
 
 
-def test_a_block_may_touch_more_gm_than_is_remembered(device):
-    out = device.empty(3 << 20, np.int8)
-    device.submit(stream, out, -1, threads=128)
-    assert (out.numpy().reshape(-1, 128) == np.arange(128)).all()
-    device.submit(stream, out, 127, threads=128)
-    with raises("data-race", "thread 0 writes 0 to `out[0]`, and thread 127 writes 1"):
+def test_a_block_that_touches_more_gm_than_is_remembered_warns_once(capsys):
+    with Device() as device:
+        device.submit(stream, device.empty(1 << 20, np.int8), -1, threads=128)
         device.wait()
+        assert "not checked" not in capsys.readouterr().err
+        out = device.empty(3 << 20, np.int8)
+        for warnings in (1, 0):
+            device.submit(stream, out, -1, threads=128)
+            assert (out.numpy().reshape(-1, 128) == np.arange(128)).all()
+            assert capsys.readouterr().err.count("more than 32,768 groups of 32") == warnings
+        device.submit(stream, out, 127, threads=128)
+        with raises("data-race", "thread 0 writes 0 to `out[0]`, and thread 127 writes 1"):
+            device.wait()
