@@ -277,7 +277,7 @@ class Builder:
     def static(self, x: Any, what: str, hint: str = "") -> Any:
         """The constant that `x` is. The kernel is specialised on the extents that this takes."""
         if isinstance(x, tuple):
-            return tuple(self.static(item, what) for item in x)
+            return tuple(self.static(item, what, hint) for item in x)
         if is_constant(x):
             return x
         number = evaluate(x) if isinstance(x, ir.Value) else None

@@ -250,7 +250,7 @@ class ExpressionReader:
         if is_pure(function) and has_tile and (not build or function in (min, max)):
             raise self.b.error(f"`{name}` does not take tiles.{hint()}")
         if is_pure(function) and (not build or is_constant(arguments)):
-            arguments = self.b.static(arguments, f"an argument of `{name}`")
+            arguments = self.b.static(arguments, f"an argument of `{name}`", hint())
             keywords = {key: self.b.static(x, f"`{key}`") for key, x in keywords.items()}
             return self.surroundings.constant(self.b.fold(function, *arguments, **keywords), name)
         if build and inspect.isfunction(function):

@@ -68,7 +68,13 @@ def join(b: Builder, values: Sequence[Any], reusable: Collection[Any] = ()) -> A
             f"is {describe(first)} on one path to this line and {describe(other[0])} on another. "
             f"It must have one type and shape on all of them.{hint}"
         )
-    if all(isinstance(x, ir.Window) and x.buffer is first.buffer for x in values):
+    if all(isinstance(x, ir.Window) for x in values):
+        if other := [window for window in values if window.buffer is not first.buffer]:
+            return Unusable(  # a variable would be a copy, and miss later writes to the buffer
+                f"is a view of {first.buffer.label} on one path to this line and of "
+                f"{other[0].buffer.label} on another. Make them slots of one buffer, and choose "
+                "with an index such as `buf[i % 2]`."
+            )
         offset = join(b, [window.offset for window in values], reusable)
         return first if offset is first.offset else ir.Window(first.buffer, first.shape, offset)
     if isinstance(first, ir.Storage):

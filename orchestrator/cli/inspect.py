@@ -46,9 +46,9 @@ def execute(options: argparse.Namespace) -> int:
             raise BadUsage(f"{file} has no kernel `{name}`; it has {', '.join(kernels) or 'none'}")
         if kernels[name].is_native:
             raise BadUsage(f"`{name}` is native code, whose use of the core cannot be seen")
-        specs, origin = arguments.find(kernels[name], module, options.given, settings)
-        print(report.heading(kernels[name], specs, origin, settings), flush=True)
-        print(report.sections(kernels[name], specs, settings))
+        kernel, specs, origin = arguments.find(kernels[name], module, options.given, settings)
+        print(report.heading(kernel, specs, origin, settings), flush=True)
+        print(report.sections(kernel, specs, settings))
     except BadUsage:
         raise
     except RingsideError as error:

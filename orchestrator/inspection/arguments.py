@@ -14,6 +14,7 @@ import numpy as np
 from aicore_sim.compiled import TENSOR_KINDS, TensorSpec
 from aicore_sim.compiler.surroundings import syntax_tree
 from aicore_sim.lang import Kernel
+from aicore_sim.lang.cooperation import Mix
 from orchestrator.cli import BadUsage
 from orchestrator.device import Device
 from orchestrator.launch.arguments import checked_arguments, specs_of
@@ -31,14 +32,14 @@ class _Submitted(BaseException):
 
 def find(
     kernel: Kernel, module: ModuleType, given: list[str], settings: Settings
-) -> tuple[list[Any], str]:
-    """The arguments as the compiler takes them, and where they came from."""
+) -> tuple[Kernel, list[Any], str]:
+    """The kernel or its MIX task, the arguments as the compiler takes them, and their origin."""
     needs_any = any(kind in (*TENSOR_KINDS, "const") for _, kind in kernel.parameters)
     if needs_any and not given and callable(main := getattr(module, "main", None)):
         try:
             _run_until_submitted(main, kernel, settings)
         except _Submitted as submitted:
-            return submitted.args[0], "as `main` first submits it"
+            return submitted.args[0], submitted.args[1], "as `main` first submits it"
     kinds = dict(kernel.parameters)
     values = dict(zip(reversed(kinds), reversed(kernel.defaults), strict=False))
     for assignment in given:
@@ -53,15 +54,17 @@ def find(
         if kind == "const" and name not in values:
             raise BadUsage(f"`{name}` is a `pl.Const`: give it a value with --arg {name}=VALUE")
     specs = [values[n] if kind in (*TENSOR_KINDS, "const") else None for n, kind in kinds.items()]
-    return specs, f"{', '.join(assumed)} assumed; set with --arg" if assumed else "as given"
+    origin = f"{', '.join(assumed)} assumed; set with --arg" if assumed else "as given"
+    return kernel, specs, origin
 
 
 def _run_until_submitted(main: Any, kernel: Kernel, settings: Settings) -> None:
     submit = Device.submit
 
     def watch(device: Device, submitted: Any, *args: Any, **options: Any) -> Any:
-        if submitted is kernel:
-            raise _Submitted(specs_of(kernel, checked_arguments(device._connection, kernel, args)))
+        if submitted is kernel or (isinstance(submitted, Mix) and kernel in submitted.parts):
+            checked = checked_arguments(device._connection, submitted, args)
+            raise _Submitted(submitted, specs_of(submitted, checked))
         return submit(device, submitted, *args, **options)
 
     device = Device.__new__(Device)

@@ -88,6 +88,25 @@ def test_twins(twins, case):
     twins(CASES[case][0], "uninitialized", *CASES[case][1], options="")
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        "pl.store(y, pl.cast(pl.with_valid(counting, (1, {n})) // b, np.float32))",
+        "pl.scatter(y, pl.load(x[0], valid=(1, {n})), b, mode='elem')",
+        "pl.scatter(y, pl.load(x, valid=({n}, 32)), b)",
+        "pl.scatter(y, pl.cast(b, np.float32), first({n}), mode='elem', oob='skip')",
+        "pl.scatter(y, pl.broadcast(pl.cast(b, 'f').T, (32, 32)), first({n}), oob='skip')",
+    ],
+)
+def test_what_an_operation_leaves_out_may_be_unwritten(verdict, use):
+    body = "counting = pl.arange(32)\nb = pl.buffer((1, 32), np.int32)\nb[:, :8] = 1\n"
+    body += use.replace("first({n})", "pl.select(counting < {n}, counting, -1)")
+    assert verdict(body.format(n=8), options="") is None
+    error = verdict(body.format(n=9), options="")
+    assert error.kind == "uninitialized"
+    assert "`b[0, 8]`" in error.message
+
+
 def test_a_product_takes_in_whole_rows_and_columns(twins):
     body = """
         a = pl.buffer((32, 32), np.float32)

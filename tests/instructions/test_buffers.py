@@ -28,6 +28,18 @@ def test_a_write_changes_only_its_valid_region(run):
     np.testing.assert_array_equal(run(patch, GRID, np.zeros_like(GRID), 3, 13)[1], expected)
 
 
+def test_views_of_two_buffers_are_not_joined_into_a_stale_copy(run):
+    @pl.kernel
+    def choose(out: pl.Out, first: bool):
+        ping, pong = pl.buffer((1, 8), np.int32), pl.buffer((1, 8), np.int32)
+        chosen = ping if first else pong
+        ping[...] = 1
+        pl.store(out, chosen)
+
+    with pytest.raises(RingsideError, match=r"compile.*slots of one buffer"):
+        run(choose, np.zeros((1, 8), np.int32), True)
+
+
 def test_an_index_is_a_view_across_branches_and_loops(run):
     @pl.kernel
     def views(out: pl.Out, first: bool):

@@ -103,6 +103,18 @@ def test_a_table_that_overhangs_its_tensor_is_refused(run):
         run(from_rows, *arrays, 5)
 
 
+def test_a_table_may_be_the_empty_end_of_a_tensor(run):
+    @pl.kernel
+    def from_tail(table: pl.In, out: pl.Out, start: int):
+        pl.store(out, pl.gather(table[start:], pl.arange(4), "elem", "zero"))
+
+    table, out = np.float32([1, 2, 3]), np.ones(4, np.float32)
+    assert run(from_tail, table, out, 2)[1].tolist() == [3, 0, 0, 0]
+    assert run(from_tail, table, out, 3)[1].tolist() == [0, 0, 0, 0]
+    with pytest.raises(RingsideError, match="out-of-bounds"):
+        run(from_tail, table, out, 4)
+
+
 def test_only_scattered_rows_count_as_written(device):
     table, out = device.empty((4, 8)), device.empty((1, 8))
     ones, two, three = (device.tensor(x) for x in (np.ones((1, 8), "f"), *np.int32([[2], [3]])))

@@ -112,6 +112,7 @@ def test_an_example_fails_if_its_mistake_goes_unnoticed():
         ("printf_ub_budget:add_one --arg verbose=0 --arg x=float32[999,999]", 1, ["ub-overflow"]),
         ("printf_ub_budget:add_one --arg x=float32[8,8]", 2, ["--arg verbose="]),
         ("bgemm:multiply_add", 0, ["a MIX kernel", "aic, `multiply`, L0C", "aiv1, `accumulate`"]),
+        ("bgemm:accumulate", 0, ["a MIX kernel", "aiv1, `accumulate`"]),
         ("vector_example:add --arg x=8", 2, ["float32[64,128]"]),
         ("vector_example:nothing", 2, ["add, add_scalar"]),
         ("vector_example", 2, ["FILE:KERNEL"]),

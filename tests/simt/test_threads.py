@@ -276,6 +276,8 @@ def test_a_failed_assert_shows_its_threads_values(run):
     ("decorator", "line", "kind", "message"),
     [
         ("simt", "pl.load(x[:8])", "compile", "TLOAD is for tile kernels"),
+        ("simt", "pl.pipe_barrier(pl.Pipe.ALL)", "compile", "threads with `pl.syncthreads"),
+        ("simt", "np.sqrt(x[0])", "compile", "at compile time.*`pl.sqrt`"),
         ("simt", "x[0] = 1", "direction", "declared `pl.In`"),
         ("simt", "pl.atomic_add(x, 0, 1)", "direction", "reads and writes"),
         ("simt", "pl.atomic_or(x, 0, 1)", "compile", "does not take float32"),

@@ -6,7 +6,8 @@ flag, and while that is set, a uint8 tile of marks. `spreading` works those out.
 
 import functools
 import operator
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 from aicore_sim import hazard_abi as abi
 from aicore_sim.compiler import ir
@@ -16,10 +17,12 @@ from aicore_sim.compiler.hazards.sites import (
     Sites,
     call,
     end_of,
+    extents_read,
     layout_of,
     overlapping_buffers,
     state,
 )
+from aicore_sim.compiler.instructions.indexed import scattered_parts
 from aicore_sim.compiler.instructions.movement import TILE_ELEMENT
 from aicore_sim.compiler.llvm_text import Reg, Variable
 from aicore_sim.compiler.lowering import Lowering
@@ -108,7 +111,7 @@ class Unwritten(ir.Check):
         operands = {} if op.place.allows("uninitialized") else self._read_operands(lowering, op)
         for position in spreading.used_as_they_are(op):
             if position in operands:
-                self._require_unmarked(lowering, op, operands.pop(position))
+                self._require_unmarked(lowering, op, position, operands.pop(position))
         if not op.writes or not self._may_be_marked(op.writes):
             return
         flags = (marks.flag for marks in operands.values())
@@ -172,11 +175,14 @@ class Unwritten(ir.Check):
             flag.set(code.load(state(lowering, "found_marks"), I64).differs(0))
         return _Marks(flag.get(), marks)
 
-    def _require_unmarked(self, lowering: Lowering, op: ir.Op, marks: _Marks) -> None:
-        tile = marks.tile
-        part = (*op.operands[1:], 1, 1) if op.instruction is TILE_ELEMENT else (0, 0, *tile.valid)
-        site = self._sites.new(lowering, op, None)
-        with lowering.code.when(marks.flag, rarely=True):
+    def _require_unmarked(
+        self, lowering: Lowering, op: ir.Op, position: int, marks: _Marks
+    ) -> None:
+        tile, site = marks.tile, self._sites.new(lowering, op, None)
+        with (
+            lowering.code.when(marks.flag, rarely=True),
+            _parts_in_use(lowering, op, position) as part,
+        ):
             where = lowering.address(tile), tile.storage.pitch
             call(lowering, abi.REQUIRE_UNMARKED, site, *where, *part)
 
@@ -192,6 +198,15 @@ class Unwritten(ir.Check):
                     address = flag.select(lowering.address(marks), self._marks)
                     lowering.forwarded[zeros.storage] = address, lowering.reg(marks.storage.pitch)
         spreading.spread(lowering, op, tiles, result, functools.partial(self._tile, lowering))
+
+
+def _parts_in_use(lowering: Lowering, op: ir.Op, position: int) -> AbstractContextManager[Any]:
+    """Loop over what an operation takes of an operand: each part's top, left, rows and columns."""
+    if op.instruction is TILE_ELEMENT:
+        return nullcontext((*op.operands[1:], 1, 1))
+    if op.options.get("oob") == "skip" and position == 2:
+        return scattered_parts(lowering, op)
+    return nullcontext((0, 0, *extents_read(lowering, op, op.operands[position])))
 
 
 def _marks_storage(shape: tuple[int, int], place: ir.Place) -> ir.Storage:

@@ -193,6 +193,8 @@ def _new_fifo(b: Builder, *arguments: Any, **keywords: Any) -> None:
 def _end_of(b: Builder, fifo: pl.Fifo) -> tuple[ir.Storage, dict[str, Any]]:
     """A slot as this core sees it, and the options that every FIFO operation has."""
     name = b.constant_names.get(id(fifo), "pl.Fifo")
+    if b.kernel.is_simt:
+        raise b.error(f"the FIFO `{name}` is for tile kernels, as a SIMT kernel has no tiles.")
     if not b.seat:
         raise b.error(
             f"the FIFO `{name}` joins the cores of a MIX task, and this kernel was submitted "

@@ -40,6 +40,8 @@ DCCI = _entry(
 
 
 def _pipe(b: Builder, x: Any, what: str, *extra: Pipe) -> Pipe:
+    if b.kernel.is_simt:
+        raise b.error("pipes are for tile kernels. Order threads with `pl.syncthreads()`.")
     if b.kernel.sync != "manual":
         raise b.error(
             "the compiler orders this kernel's pipes, so it takes no flags or barriers. To write "

@@ -53,11 +53,16 @@ class _Table:
         self._axes = view.axes[:1] if self._by_row else view.axes
         extents = (lowering.reg(axis.extent) for axis in self._axes)
         self._capacity = functools.reduce(operator.mul, extents)
+
+    def opened(self) -> "_Table":
+        """Do what comes before any element moves."""
+        lowering, op = self._lowering, self._op
         if op.options["runs_as_simt"]:
             require_simt_context(lowering, op.place)
         Elements(lowering, op).bypass_cache()
         if op.options["oob"] in ("error", "clamp", "wrap"):
             self._check_indices()
+        return self
 
     @contextlib.contextmanager
     def _indices(self) -> Iterator[tuple[Reg, Reg, Reg]]:
@@ -86,8 +91,8 @@ class _Table:
             self._lowering.fail(self._op.place, "out-of-bounds", template, values)
 
     @contextlib.contextmanager
-    def parts(self) -> Iterator[tuple[Reg, Reg, Elements]]:
-        """Loop over the data's rows or elements, each with its place in GM if it has one."""
+    def slots(self) -> Iterator[tuple[Reg, Reg, Reg]]:
+        """Loop over the data's rows or elements that have a slot in the table, with that slot."""
         policy, capacity = self._op.options["oob"], self._capacity
         with self._indices() as (row, column, index):
             slot = index.to(U32).to(I64)
@@ -96,7 +101,13 @@ class _Table:
             elif policy == "wrap":
                 slot -= slot / capacity * capacity
             with self._lowering.code.when(slot < capacity):
-                yield row, column, self._part(slot)
+                yield row, column, slot
+
+    @contextlib.contextmanager
+    def parts(self) -> Iterator[tuple[Reg, Reg, Elements]]:
+        """The same, each with its place in GM."""
+        with self.slots() as (row, column, slot):
+            yield row, column, self._part(slot)
 
     def _part(self, slot: Reg) -> Elements:
         lowering, op, view = self._lowering, self._op, self._op.view
@@ -118,9 +129,17 @@ class _Table:
         return Elements(lowering, access)
 
 
+@contextlib.contextmanager
+def scattered_parts(lowering: Lowering, op: ir.Op) -> Iterator[tuple[Reg | ir.Index, ...]]:
+    """Loop over what a scatter does not skip of its tile: top, left, rows and columns."""
+    tile = op.operands[2]
+    with _Table(lowering, op, tile).slots() as (row, column, _):
+        yield row, column, 1, tile.valid[1] if op.options["mode"] == "row" else 1
+
+
 def _lower_gather(lowering: Lowering, op: ir.Op) -> None:
     tile = op.result
-    table = _Table(lowering, op, tile)
+    table = _Table(lowering, op, tile).opened()
     if op.options["oob"] == "zero":
         fill(lowering, tile, ir.Value(tile.dtype, constant=0))
     with table.parts() as (row, column, part):
@@ -134,7 +153,7 @@ def _lower_gather(lowering: Lowering, op: ir.Op) -> None:
 
 def _lower_scatter(lowering: Lowering, op: ir.Op) -> None:
     tile = op.operands[2]
-    with _Table(lowering, op, tile).parts() as (row, column, part):
+    with _Table(lowering, op, tile).opened().parts() as (row, column, part):
         if op.options["mode"] == "row":
             part.copy(lowering.address(tile, row), lowering.reg(0), to_chip=False)
             part.log(lowering.address(tile, row))
@@ -148,7 +167,7 @@ def _lower_scatter(lowering: Lowering, op: ir.Op) -> None:
 def _lower_atomic_scatter(lowering: Lowering, op: ir.Op) -> None:
     tile, combine = op.operands[2], _COMBINE[op.options["atomic"]].compute
     assert combine
-    with _Table(lowering, op, tile).parts() as (row, column, part):
+    with _Table(lowering, op, tile).opened().parts() as (row, column, part):
         part.log()
         part.check_written()
         count, stride = (part.counts[1], part.strides[1]) if part.counts else (1, 0)
@@ -220,7 +239,8 @@ def _check_table(b: Builder, view: ir.View) -> None:
     whole = {along for along, _, n in view.axes if along is not None and n is tensor.shape[along]}
     for axis in sorted(set(range(len(tensor.shape))) - whole):
         first, size = view.first[axis], tensor.shape[axis]
-        inside = b.all_of(b.below(first, size), b.apply(operator.lt, last[axis], size))
+        starts_inside = b.below(first, b.add(size, 1))  # an empty table may start at the end
+        inside = b.all_of(starts_inside, b.apply(operator.lt, last[axis], size))
         template = (
             f"the table is {{}}:{{}} on axis {axis} of `{tensor.name}`, which has {{}} elements "
             "there. Check the slice."
@@ -262,6 +282,7 @@ def _scatter(b: Builder, t: Any, x: Any, index: Any, mode: Any, oob: Any, atomic
                 f'{b.settings.chip.name} has no scatter with atomic="{atomic}" for {tile.dtype}.'
                 + f" Use one of {', '.join(map(str, types))}." * bool(types)
             )
+    in_use = tile.valid  # of `index`
     if mode == "row":
         rows, named = tile.valid[0], _row_indices(b, index)[1]
         template = "the tile has {} valid rows, but `index` names only {}."
@@ -272,10 +293,12 @@ def _scatter(b: Builder, t: Any, x: Any, index: Any, mode: Any, oob: Any, atomic
             'Mode "row" moves whole rows, so they must be equal.'
         )
         b.check(b.apply(operator.eq, *widths), "out-of-bounds", template, *widths)
+        in_use = (1, rows) if index.shape[0] == 1 else (rows, 1)
     else:
         pairs = zip(tile.valid, index.valid, strict=True)
         covered = b.all_of(*(b.apply(operator.le, *pair) for pair in pairs))
         template = "the tile has {}x{} valid elements, but `index` has only {}x{}."
         b.check(covered, "out-of-bounds", template, *tile.valid, *index.valid)
+    index = ir.Tile(index.storage, in_use)  # the checks must not count the rest as read
     instruction = MSCATTER_ATOMIC if atomic else MSCATTER
     b.emit(instruction, [t, index, tile], oob=oob, atomic=atomic, **options)

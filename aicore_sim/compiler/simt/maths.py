@@ -11,6 +11,7 @@ from aicore_sim import lang as pl
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder, is_weak
 from aicore_sim.compiler.element_types import F32, I64
+from aicore_sim.compiler.hints import instead_of
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.simt.lowering import SimtLowering
 from aicore_sim.compiler.simt.nodes import warp_instruction
@@ -66,7 +67,7 @@ def _build(b: Builder, *operands: Any, function: Any) -> Any:
     what = f"an argument of `math.{function.__name__}`"
     rounds = function in (math.floor, math.ceil, math.trunc)
     if not b.kernel.is_simt:
-        return b.fold(function, *b.static(operands, what))
+        return b.fold(function, *b.static(operands, what, instead_of(function.__name__)))
     if len(operands) != (count := 2 if function in _OF_TWO else 1):
         raise b.error(
             f"`math.{function.__name__}` takes {count} run-time number{'s' * (count > 1)}."
