@@ -273,3 +273,7 @@ def operations(block: Block) -> Iterator[Op]:
             yield from operations(node.otherwise)
         elif not isinstance(node, Exit):
             yield from operations(node.body)
+
+
+def is_buffer_view(x: Any) -> bool:
+    return isinstance(x, Tile) and isinstance(x.storage, Window)

@@ -92,7 +92,7 @@ def loosened(value: Any) -> Any:
     """A first guess at what stands for a name that a loop assigns: variables for its data."""
     if is_scalar(value):
         return _scalar_variable([value])
-    if isinstance(value, ir.Tile) and isinstance(value.storage, ir.Window):
+    if ir.is_buffer_view(value):
         return value
     if isinstance(value, ir.Tile):
         return ir.Tile(_storage_variable(value.storage, value.storage.memory), value.valid)

@@ -94,8 +94,13 @@ class FunctionReader(ExpressionReader):
             holder, key = self.read(target.value), self.read(target.slice)
             value = self.operate(node.op, self.item(holder, key), self.read(node.value))
             self._set_item(holder, key, value)
+            return
+        old = self.read(target)
+        value = self.operate(node.op, old, self.read(node.value))
+        if ir.is_buffer_view(old):  # in place, as with a view in numpy
+            self._set_item(old, ..., value)
         else:
-            self._assign(target, self.operate(node.op, self.read(target), self.read(node.value)))
+            self._assign(target, value)
 
     def _assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):

@@ -28,6 +28,39 @@ def test_a_write_changes_only_its_valid_region(run):
     np.testing.assert_array_equal(run(patch, GRID, np.zeros_like(GRID), 3, 13)[1], expected)
 
 
+def test_augmented_assignment_writes_through_a_view(run):
+    @pl.func
+    def add_to(total, tile):
+        total += tile
+
+    @pl.kernel
+    def accumulate(x: pl.In, out: pl.Out):
+        buf = pl.buffer((8, 24), np.float32)
+        buf[...] = 1
+        top = buf[:4]
+        for _ in range(3):
+            top *= 2
+            add_to(buf, pl.load(x, valid=(6, 24)))
+        pl.store(out, buf)
+
+    expected = np.ones_like(GRID)
+    for _ in range(3):
+        expected[:4] *= 2
+        expected[:6] += GRID[:6]
+    np.testing.assert_array_equal(run(accumulate, GRID, np.zeros_like(GRID))[1], expected)
+
+
+@pytest.mark.parametrize(
+    "same", ["pl.cast(buf, np.int32)", "buf ** 1", "+buf", "pl.extract(buf, (0, 0), (1, 8))"]
+)
+def test_a_result_that_equals_a_buffer_is_no_view_of_it(run, module_from, same):
+    module = module_from(
+        "@pl.kernel\ndef keep(out: pl.Out):\n buf = pl.buffer((1, 8), np.int32)\n buf[...] = 3\n"
+        f" old = {same}\n buf[...] = 0\n pl.store(out, old)\n"
+    )
+    assert (run(module.keep, np.zeros((1, 8), np.int32))[0] == 3).all()
+
+
 def test_views_of_two_buffers_are_not_joined_into_a_stale_copy(run):
     @pl.kernel
     def choose(out: pl.Out, first: bool):

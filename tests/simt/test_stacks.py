@@ -32,6 +32,24 @@ def frames(out: pl.Out, own: pl.Const, callees: pl.Const):
     out[pl.thread_idx.x] = last_of(callees) + last_of(callees) + outer[-1]
 
 
+def test_a_helper_returns_only_its_callers_local_arrays(device):
+    @pl.func
+    def filled(given, use_own):
+        own = pl.local_array(2, np.int64)
+        chosen = own if use_own else given
+        chosen[1] = 7
+        return chosen[1:], 1
+
+    @pl.simt
+    def caller(out: pl.Out, use_own: pl.Const):
+        tail, one = filled(pl.local_array(2, np.int64), use_own)
+        out[0] = tail[0] + one
+
+    assert outcome(device, caller, False) == 8
+    with pytest.raises(RingsideError, match=r"compile.*returns its local array `own`"):
+        outcome(device, caller, True)
+
+
 def test_a_call_adds_16_bytes_and_its_arrays(device):
     assert outcome(device, frames, 1000, 136) == 12
     error = outcome(device, frames, 1000, 137)

@@ -274,6 +274,11 @@ def _absolute(b: Builder, x: Any) -> Any:
     return build(b, TABS, [x])
 
 
+def _unchanged(b: Builder, x: Any) -> Any:
+    """`x` as a result, which must not show later writes to a buffer."""
+    return b.apply(pl.copy, x) if ir.is_buffer_view(x) else x
+
+
 @spelled(operator.pow)
 def _power(b: Builder, base: Any, exponent: Any) -> Any:
     if not any(type_of(x).is_float for x in (base, exponent) if is_scalar(x) or type(x) is ir.Tile):
@@ -289,7 +294,7 @@ def _power(b: Builder, base: Any, exponent: Any) -> Any:
     for digit in f"{int(exponent):b}"[1:]:
         result = build(b, TMUL, [result, result])
         result = build(b, TMUL, [result, base]) if digit == "1" else result
-    return result
+    return _unchanged(b, result)
 
 
 def _extreme(instruction: Instruction) -> Callable[..., Any]:
@@ -337,7 +342,7 @@ def _cast(b: Builder, x: Any, dtype: Any, mode: Any, saturate: Any) -> Any:
     b.choice(saturate, "`saturate`", (None, True, False))
     x = b.convert(x, type_of(x)) if is_scalar(x) else b.tile(x, "what `pl.cast` converts")
     if x.dtype is target and mode is None:
-        return x
+        return _unchanged(b, x)
     if saturate is None:
         saturate = (x.dtype, target) not in _UNSATURATED_CASTS
     return emit(b, TCVT, [x], target, mode=mode, saturate=saturate)

@@ -1,7 +1,7 @@
 """Reads a SIMT kernel. Unlike a tile kernel, it has arrays of its own, and real recursion."""
 
 import ast
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from aicore_sim import lang as pl
@@ -104,10 +104,17 @@ class SimtReader(FunctionReader):
     def _inline(self, helper: pl.Func, arguments: dict[str, Any]) -> Any:
         outer = self.b.being_read
         self.b.being_read = outer | {helper: dict(arguments)}
+        given = set(_local_arrays(tuple(arguments.values())))
         try:
-            return super().call_helper(helper, arguments)
+            result = super().call_helper(helper, arguments)
         finally:
             self.b.being_read = outer
+        if own := [array for array in _local_arrays(result) if array not in given]:
+            raise self.b.error(
+                f"`{helper.name}` returns its local array `{own[0].name}`, whose bytes the next "
+                "call takes over. Declare the array in the caller, and pass it in."
+            )
+        return result
 
     def _read_subroutine(
         self,
@@ -148,6 +155,13 @@ class SimtReader(FunctionReader):
         joins.assign(b, paths[0], {RESULT: subroutine.result})
         with b.inside(subroutine.body):
             b.emit(calls.RETURN, variables)
+
+
+def _local_arrays(x: Any) -> Iterator[Array]:
+    if isinstance(x, ir.View) and isinstance(x.tensor, Array) and x.tensor.space == "local":
+        yield x.tensor
+    for item in x if isinstance(x, tuple) else ():
+        yield from _local_arrays(item)
 
 
 def _require_scalars(b: Builder, helper: pl.Func, result: Any) -> None:
