@@ -51,8 +51,8 @@ class Statistics:
     scope_depth: int
     scope_bytes: int  # in temporaries of the scopes that are still open, the root's included
     peers: tuple["Statistics", ...]  # of the devices that `group` has opened
-    aicpu_pid: int  # each pid is 0 until the process has started
-    worker_pids: tuple[int, ...]
+    aicpu_pid: int | None  # each pid is None until the process has started
+    worker_pids: tuple[int | None, ...]
 
 
 class Device:
@@ -268,8 +268,8 @@ class Device:
             scope_depth=self._storage.innermost().depth,
             scope_bytes=self._storage.scope_bytes,
             peers=tuple(peer.statistics() for peer in self._peers),
-            aicpu_pid=board.aicpu_pid,
-            worker_pids=tuple(board.links[index].pid for index in workers),
+            aicpu_pid=board.aicpu_pid or None,
+            worker_pids=tuple(board.links[index].pid or None for index in workers),
         )
 
     @property
