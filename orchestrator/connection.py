@@ -129,7 +129,7 @@ class Connection:
         board.rank, board.leader_offset = self.rank, self.memory.size if self.leader else 0
         timeout_ns = min(settings.task_timeout * 1e9, NEVER)
         board.timeout_ns = max(int(timeout_ns), 1) if timeout_ns else 0
-        board.shadow_distance = arena_bytes
+        board.shadow_distance, board.seed = arena_bytes, settings.seed
         board.history_offset = ARENA_START + 2 * arena_bytes
         board.watched_bytes = _watched_bytes(settings)
         self.history = History.from_buffer(

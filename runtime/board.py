@@ -338,6 +338,7 @@ class Board(Record):
     has_windows: I64
     rank: I64
     leader_offset: I64  # to the board of rank 0, whose GM the other ranks map after their own
+    seed: I64
     skip_invalidate: I64
     skip_simt_context: I64
     hang_like_hardware: I64

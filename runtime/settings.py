@@ -68,6 +68,7 @@ class Settings:
     heap_bytes: int = 256 << 20
     task_timeout: float = 60.0
     checks: str = "all"
+    seed: int = 0
     trace: str | None = None
     trace_tasks: int = 200_000
     simt_stack_size: int = 1152
@@ -246,6 +247,7 @@ _RULES: dict[str, Rule] = {
     "heap_bytes": _whole(HEAP_UNIT, 1 << 40, HEAP_UNIT),
     "gm_bytes": _whole(1 << 10, 1 << 42),
     "task_timeout": _seconds,
+    "seed": _whole(0, (1 << 32) - 1),
     "checks": _one_of("all", "bounds"),
     **_STACK_RULES,
     "printf_strings": _one_of("gm", "ub"),

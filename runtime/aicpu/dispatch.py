@@ -11,6 +11,7 @@ from runtime.native.pointers import NULL, address_of
 from runtime.native.waiting import ring
 
 _EVERY_QUEUE = 0b111
+_PRIME_STEPS = (65_539, 65_543, 65_551, 65_557)  # each above any count of blocks
 
 
 @native
@@ -105,7 +106,7 @@ def _issue(cpu: Aicpu, worker: Worker, node: Node) -> None:
         block, node.returned = returned.block, returned.next
         give_back(cpu.returned_blocks, address_of(returned))
     else:
-        block = node.next_block
+        block = _shuffled(cpu.board.seed, node.next_block, submission.blocks)
         node.next_block += 1
     cost = cpu.cost_ns[submission.callable] or QUEUE_NS
     charge = 0 if cost < CHEAP_NS else min(cost, QUEUE_NS)
@@ -124,6 +125,15 @@ def _issue(cpu: Aicpu, worker: Worker, node: Node) -> None:
             count_behind(edge, worker.index)
             advance(cpu, edge.consumer)
             edge = edge.next
+
+
+@native
+def _shuffled(seed: int, turn: int, blocks: int) -> int:
+    """The block for this turn. Steps that share no factor with the count visit each once."""
+    if not seed:
+        return turn
+    mixed = seed * 0x61C8864680B583EB >> 32 & 0xFFFFFFFF
+    return (turn * _PRIME_STEPS[mixed >> 30] + mixed) % blocks
 
 
 @native

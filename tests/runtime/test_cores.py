@@ -125,3 +125,19 @@ def test_a_core_can_spin_on_what_a_later_block_writes():
         flags = device.zeros((4, 16), np.int32)
         device.submit(relay, flags, blocks=4)
         assert flags[:, 0].numpy().all()
+
+
+def test_a_seed_changes_the_order_of_blocks_and_runs_each_once():
+    @pl.simt
+    def take_turn(counter: pl.InOut, turns: pl.Out):
+        turns[pl.block_idx.x] = pl.atomic_add(counter, 0, 1)
+
+    def turns_with(seed):
+        with Device(workers=1, seed=seed) as device:
+            turns = device.empty(60, np.int32)
+            device.submit(take_turn, device.zeros(1, np.int32), turns, blocks=60, threads=1)
+            return tuple(turns.numpy().tolist())
+
+    orders = [turns_with(seed) for seed in (0, 1, 2)]
+    assert len(set(orders)) == 3
+    assert all(sorted(order) == list(orders[0]) == list(range(60)) for order in orders)
