@@ -27,6 +27,7 @@ DRAIN_PIPES = "core_drain_pipes"  # ()
 ORDER_ON_CHIP = "core_order_on_chip"  # (ledger, tag, address, rows, bytes of a row, pitch)
 RENAME_TILE = "core_rename_tile"  # (new ledger, ledger, address, rows, bytes of a row, pitch)
 BYPASS_LINES = "core_bypass_lines"  # (tag, block): an access to GM that goes round the cache
+ORDER_TRANSFER = "core_order_transfer"  # the same, in a kernel that keeps `Transfer`s
 USE_LINE = "core_use_line"  # (tag, address, log2 of its bytes): one that goes through it
 FLUSH_LINES = "core_flush_lines"  # (block)
 FLUSH_ALL_LINES = "core_flush_all_lines"  # ()
@@ -44,6 +45,7 @@ SERVICES = (
     ORDER_ON_CHIP,
     RENAME_TILE,
     BYPASS_LINES,
+    ORDER_TRANSFER,
     USE_LINE,
     FLUSH_LINES,
     FLUSH_ALL_LINES,
@@ -110,6 +112,23 @@ class Ledger(Record):
 
 
 @record
+class Transfer(Record):
+    """The latest of a pipe's reads of GM, or of its writes, where no line is ever cached.
+
+    While each is over before anything could conflict with it, the kernel just overwrites this.
+    """
+
+    tick: I64
+    tag: I64  # the rest are the operands of BYPASS_LINES
+    address: I64
+    size: I64
+    rows: I64  # 0 once it is in its ledger
+    down: I64
+    columns: I64
+    across: I64
+
+
+@record
 class Line(Record):
     """A line that the chip's data cache may hold."""
 
@@ -149,6 +168,7 @@ class Origin(Record):
 class Hazards(Record):
     # For each pipe: up to which tick each pipe's work is over before its own next work starts.
     clocks: Annotated[Array[I64], Inline(CLOCK_LANES * CLOCK_LANES), OWN_LINE]
+    transfers: Annotated[Array[Transfer], Inline(LOGS)]
     tensor_count: I64
     ledgers: Array[Ledger]  # first one for each tensor
     ledger_of_slot: Annotated[Array[I64], Inline(MAX_TENSORS)]  # views of one buffer share one

@@ -16,6 +16,7 @@ ACCESSES = 1 << 20
 VIEWS = 1 << 18
 RACES = 1 << 16
 WATCHES = 1 << 18  # more than the workers' rings can hold tokens for
+COPIERS = 16
 MAX_WATCHED_BYTES = 32 << 30
 HUGE_PAGE = 2 << 20
 MADV_POPULATE_WRITE, MADV_COLLAPSE = 23, 25
@@ -96,6 +97,7 @@ class Access(Record):
     slot: U8
     kind: U8
     covers: U8  # a write that every older access precedes
+    rewrites: U8  # a write of what its core has just read: whatever races with it races with that
     mixed: U8  # an older access is of another domain
 
 
@@ -148,6 +150,11 @@ class Watch(Record):
 
 
 @record
+class Copier(Record):
+    pid: Annotated[Shared, OWN_LINE]  # of a worker that has yet to copy values to the plane, or 0
+
+
+@record
 class History(Record):
     lock: Annotated[Shared, OWN_LINE]  # the pid of its holder
     event_count: I64
@@ -162,7 +169,7 @@ class History(Record):
     spreads: Shared  # counts the times that events were found to follow a race
     forgotten: Shared  # counts the times that a check needed what is no longer kept
     full_blocks: Shared  # not 0 once a SIMT block has touched more than it can remember
-    copiers: Annotated[Shared, OWN_LINE]  # cores that have yet to copy values to the plane
+    copiers: Annotated[Array[Copier], Inline(COPIERS), OWN_LINE]  # by pid
     events: Annotated[Array[Event], Inline(EVENTS), OWN_LINE]
     parties: Annotated[Array[Party], Inline(EVENTS)]  # of the events that have a task
     frontier: Annotated[Array[I64], Inline(EVENTS)]  # the search's heap

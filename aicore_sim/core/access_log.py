@@ -17,7 +17,7 @@ from aicore_sim.core.state import LOG_BYTES, OPEN_RUNS, STORED_LINES, AccessLog,
 from runtime.board import CHECK_FAILED
 from runtime.history import EVENTS, READ, WRITE
 from runtime.limits import MAX_TENSORS
-from runtime.native.functions import export, native
+from runtime.native.functions import apart, export, native
 from runtime.native.pointers import address_of, at, copy_record, size_of, uint32s_at, words_at
 from runtime.native.submissions import tensors_of
 from runtime.native.system import getpid, load_bits, memcpy, memset, prefetch, reserve_pages
@@ -137,12 +137,12 @@ def core_log_tile(
     lock(log.visit.history, log.pid)
     _enter_runs(core)
     turn_to(core, tag)
-    log.visit.may_put_off = True
+    log.visit.copier = log.pid
     for row in range(rows):
         start = address + (row * down << shift)
         if not enter_range(log.visit, start, start + size, source + row * pitch):
             break
-    log.visit.may_put_off = False
+    log.visit.copier = 0
     unlock(log.visit.history)
     finish_copies(log.visit)
 
@@ -150,14 +150,22 @@ def core_log_tile(
 @native
 def _extend(core: Core, tag: int, address: int, size: int) -> int:
     """Log an access to these bytes. Returns where a write's values go; a whole word will fit."""
+    run = at(Run, core.log.open_runs[(tag >> TAG_SITE_AT) % OPEN_RUNS])
+    if run and run.tag == tag and run.stop == address:
+        used = address - run.start
+        if tag & TAG_KIND != WRITE or used + size <= run.room - 8:
+            run.stop = address + size
+            return address_of(run) + size_of(Run) + used
+    return _start_run(core, tag, address, size)
+
+
+@apart
+def _start_run(core: Core, tag: int, address: int, size: int) -> int:
     log, writes = core.log, tag & TAG_KIND == WRITE
     latest = (tag >> TAG_SITE_AT) % OPEN_RUNS
     run, room = at(Run, log.open_runs[latest]), size
     if run and run.tag == tag:
         if run.stop == address:
-            if not writes or address + size - run.start <= run.room - 8:
-                run.stop += size
-                return address_of(run) + size_of(Run) + address - run.start
             room = max(min(4 * run.room, _LONGEST_RUN_BYTES), size)
         elif not writes and run.start <= address and address + size <= run.stop:
             return 0

@@ -22,6 +22,7 @@ from aicore_sim.core.line_table import (
 )
 from aicore_sim.core.pipe_order import (
     enter_in_gm,
+    enter_transfers,
     find_rival,
     ledger_in_gm,
     pipe_of,
@@ -180,6 +181,14 @@ def core_bypass_lines(
         _visit_lines(core, block, tag)
         if pipe_of(tag) != SCALAR_PIPE and not tag & ALLOWS_PIPE_HAZARD:
             enter_in_gm(core.context.hazards, tag, block)
+
+
+@export
+def core_order_transfer(
+    core: Core, tag: int, address: int, size: int, rows: int, down: int, columns: int, across: int
+) -> None:
+    enter_transfers(core.context.hazards, tag)
+    core_bypass_lines(core, tag, address, size, rows, down, columns, across)
 
 
 @export

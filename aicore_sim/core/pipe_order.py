@@ -4,7 +4,7 @@ Each pipe has a vector clock, which kernels pass along their flags. An access is
 pipe's tick, and is *unfinished* for every pipe whose clock has not reached that.
 """
 
-from aicore_sim.core.blocks import NOWHERE, first_shared_byte, is_same, set_rows
+from aicore_sim.core.blocks import NOWHERE, first_shared_byte, is_same, set_block, set_rows
 from aicore_sim.core.services import core_fail
 from aicore_sim.core.state import Core
 from aicore_sim.hazard_abi import (
@@ -62,6 +62,8 @@ def restart_order(core: Core, tensors: int, ledgers: int, pipes: int, pipes_in_g
     memset(address_of(hazards.clocks), 0, 8 * CLOCK_LANES * CLOCK_LANES)
     for pipe in range(CLOCK_LANES):
         hazards.clocks[pipe * CLOCK_LANES + pipe] = 1
+    for index in range(LOGS):
+        hazards.transfers[index].tick = hazards.transfers[index].rows = 0
     hazards.tensor_count = tensors
     for index in range(ledgers):
         ledger = hazards.ledgers[index]
@@ -122,6 +124,21 @@ def _tick_of(hazards: Hazards, tag: int) -> int:
 @native
 def enter_in_gm(hazards: Hazards, tag: int, block: Block) -> None:
     enter(hazards, ledger_in_gm(hazards, tag), tag, block, _tick_of(hazards, tag))
+
+
+@native
+def enter_transfers(hazards: Hazards, tag: int) -> None:
+    """Those that the kernel has kept to itself, before an access that it could not."""
+    block = on_stack(Block)
+    for index in range(LOGS):
+        kept = hazards.transfers[index]
+        if kept.rows and kept.columns:
+            set_block(
+                block, kept.address, kept.size, kept.rows, kept.down, kept.columns, kept.across
+            )
+            enter(hazards, ledger_in_gm(hazards, kept.tag), kept.tag, block, kept.tick)
+            kept.rows = 0
+    hazards.transfers[tag & (1 << TAG_SLOT_AT) - 1].tick = _tick_of(hazards, tag)
 
 
 @native

@@ -44,6 +44,8 @@ def _compiled(function: Function) -> list[str]:
     )(function.python)
     context = cpu_target.target_context
     wrapper, builder = _start(function)
+    if not function.may_inline:
+        wrapper.attributes.add("noinline")
     body = context.declare_function(wrapper.module, dispatcher.overloads[signature.args].fndesc)
     status, result = context.call_conv.call_function(
         builder, body, signature.return_type, signature.args, wrapper.args

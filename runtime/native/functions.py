@@ -28,6 +28,7 @@ class Function(NamedTuple):
     symbol: str
     signature: Any
     exported: bool = False
+    may_inline: bool = True
     assembly: dict[str, str] | None = None
 
 
@@ -38,6 +39,13 @@ EXTERNAL_SYMBOLS: set[str] = set()
 def native(function: F) -> F:
     """Compile this function with numba."""
     DEFINED.append(_declare(function, f"{function.__module__}.{function.__name__}"))
+    return function
+
+
+def apart(function: F) -> F:
+    """`native`, but never inlined: the rare path of a caller that has to stay short."""
+    native(function)
+    DEFINED[-1] = DEFINED[-1]._replace(may_inline=False)
     return function
 
 

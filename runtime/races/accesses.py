@@ -128,9 +128,10 @@ def _find_rival(visit: Visit, state: int, changer: int) -> None:
             elif _is_before(visit, old, _GLANCE):
                 return
         elif not _is_before(visit, old, _THOROUGH):
-            visit.rival, visit.rival_state = old, state
-            if not old.site & LATE:  # else the access that it stands for may race as well
-                return
+            if not (old.rewrites and new.kind == WRITE):  # its bits are unknown, so name the read
+                visit.rival, visit.rival_state = old, state
+                if not old.site & LATE:  # else the access that it stands for may race as well
+                    return
         elif old.covers:
             return
         state = following
@@ -205,13 +206,15 @@ def prepend(visit: Visit, older: int, follows_all: bool) -> int:
         alike = known.site == new.site and known.kind == new.kind and known.covers == new.covers
         if alike and known.older == older and _is_own(new, known):
             return state
-    new.older, new.skip, new.mixed = older, older, False
+    new.older, new.skip, new.mixed, new.rewrites = older, older, False, False
     previous = _access_at(visit, older)
     if previous:
         new.mixed = previous.mixed or previous.domain != new.domain
         alike = previous.kind == new.kind and previous.domain == new.domain
         if alike and not previous.covers:
             new.skip = previous.skip
+        if new.covers and _is_own(new, previous):
+            new.rewrites = previous.rewrites or (previous.kind == READ and not previous.site & LATE)
     number = history.access_count + 1
     if not number & STATE_MASK:  # from here on, the oldest states could be taken for new ones
         number += 1

@@ -7,7 +7,7 @@ from runtime.native.pointers import NULL, address_of, at, field_address, size_of
 from runtime.native.system import compare_and_swap, kill, memset, sched_yield
 
 _SPINS = 256
-_TRIES_PER_LOOK = 4096
+_TRIES_PER_LOOK = 64  # for a dead holder. On a busy machine each try can take a time slice.
 
 
 @native
@@ -28,13 +28,19 @@ def lock(history: History, pid: int) -> None:
         if not holder and compare_and_swap(word, 0, pid):
             return
         tries += 1
-        if tries > _SPINS:
-            sched_yield()
-        died = holder != 0 and tries % _TRIES_PER_LOOK == 0 and kill(holder, 0) != 0
+        if tries <= _SPINS:
+            continue
+        sched_yield()
+        died = holder != 0 and tries % _TRIES_PER_LOOK == 0 and has_died(holder)
         if died and compare_and_swap(word, holder, pid):
             history.search_start = 0
             history.forgotten += 1
             return
+
+
+@native
+def has_died(pid: int) -> bool:
+    return kill(pid, 0) != 0
 
 
 @native

@@ -7,11 +7,13 @@ counts as empty.
 
 from runtime.board import Board, Buffer
 from runtime.history import (
+    ACCESSES,
     ELEMENT_CHANGERS,
     ELEMENT_STATES,
     HUGE_PAGE,
     LINE_CHANGERS,
     LINE_STATES,
+    READ,
     STORED_BYTES,
     STORER_CHANGERS,
     STORER_STATES,
@@ -124,11 +126,11 @@ def _split_state(visit: Visit) -> int:
 @native
 def _end_of_run(states: Array[U32], first: int, stop: int) -> int:
     """The first index whose state is not that of `first`."""
-    state, index = states[first], first + 1
+    state, index = states[first], first
     while index + 16 <= stop:
-        differing = 0
-        for ahead in range(16):
-            differing |= states[index + ahead] ^ state
+        pairs, differing = words_at(address_of(states) + 4 * index), 0
+        for ahead in range(8):
+            differing |= pairs[ahead] ^ (state << 32 | state)
         if differing:
             break
         index += 16
@@ -177,7 +179,14 @@ def _enter_alike(visit: Visit, state: int, start: int, stop: int, to_source: int
     _judge(visit, state)
     new = visit.new_state or _enter_contested(visit, start, stop, to_source)
     if new and visit.access.kind == WRITE:
-        keep_values(visit, start, stop, to_source, new if visit.living_state else 0)
+        accesses, older = visit.history.accesses, visit.living_state
+        if not visit.new_state:
+            keep_values(visit, start, stop, to_source, new)
+        elif not accesses[new & ACCESSES - 1].rewrites:
+            # A write that is not ordered after a read races with it, so it needs no excuse from
+            # the writes before that read.
+            follows_write = older != 0 and accesses[older & ACCESSES - 1].kind != READ
+            keep_values(visit, start, stop, to_source, new if follows_write else 0)
     return new
 
 

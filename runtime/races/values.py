@@ -1,19 +1,20 @@
 """Each element's last value, and its *changer*: the write that last made it different.
 
 Writes since the changer have all written that value, so a write of it races with none of them.
+Neither is kept for a write that `rewrites`, since no bits excuse a race with it.
 """
 
-from runtime.history import HUGE_PAGE, MADV_COLLAPSE, MADV_POPULATE_WRITE
+from runtime.history import COPIERS, HUGE_PAGE, MADV_COLLAPSE, MADV_POPULATE_WRITE
 from runtime.native.functions import native
-from runtime.native.pointers import address_of, field_address, uint32s_at, words_at
-from runtime.native.system import atomic_add, load_bits, madvise, memcpy, sched_yield, wall_ns
+from runtime.native.pointers import address_of, uint32s_at, words_at
+from runtime.native.system import load_bits, madvise, memcpy, sched_yield
+from runtime.races.events import has_died
 from runtime.races.visit import COPIES, Visit
 from runtime.records import CACHE_LINE
 
 LINE_SHIFT = CACHE_LINE.bit_length() - 1
 _BY_ELEMENT = 0xFFFFFFFF  # in place of a line's changer
 _CHUNK_BYTES = 2048
-_COPIER_DIED_NS = 5_000_000_000
 _NONE, _SOME, _ALL = range(3)
 
 
@@ -27,13 +28,14 @@ def changer_of(visit: Visit, address: int) -> int:
 
 @native
 def keep_values(visit: Visit, start: int, stop: int, to_source: int, write: int) -> None:
-    """`write` is the state of the access, or 0 if these elements have no earlier one.
+    """`write` is the state of the access, or 0 if no earlier write's bits can matter.
 
     Copying is most of what a tile costs, so its whole lines wait for `finish_copies`.
     """
-    if visit.may_put_off and (start | stop) & CACHE_LINE - 1 == 0 and visit.copy_count < COPIES:
-        if not visit.copy_count:
-            atomic_add(field_address(visit.history, "copiers"), 1)
+    place = visit.history.copiers[visit.copier % COPIERS]
+    is_whole = (start | stop) & CACHE_LINE - 1 == 0
+    if visit.copier and is_whole and visit.copy_count < COPIES and place.pid in (0, visit.copier):
+        visit.place, place.pid = place, visit.copier
         copy = visit.copies[visit.copy_count]
         copy.start, copy.stop, copy.to_source, copy.write = start, stop, to_source, write
         visit.copy_count += 1
@@ -48,8 +50,7 @@ def finish_copies(visit: Visit) -> None:
         for index in range(visit.copy_count):
             copy = visit.copies[index]
             _copy(visit, copy.start, copy.stop, copy.to_source, copy.write)
-        visit.copy_count = 0
-        atomic_add(field_address(visit.history, "copiers"), -1)
+        visit.copy_count = visit.place.pid = 0
 
 
 @native
@@ -57,12 +58,14 @@ def await_copies(visit: Visit) -> None:
     """Such a core calls this before it looks at values."""
     history = visit.history
     finish_copies(visit)
-    deadline = wall_ns() + _COPIER_DIED_NS if history.copiers > 0 else 0
-    while history.copiers > 0:
-        sched_yield()
-        if wall_ns() > deadline:
-            history.copiers = 0
-            history.forgotten += 1
+    for index in range(COPIERS):
+        place = history.copiers[index]
+        pid = place.pid  # which no other can replace, as that takes the lock
+        while place.pid:
+            sched_yield()
+            if has_died(pid) and place.pid:
+                place.pid = 0
+                history.forgotten += 1
 
 
 @native

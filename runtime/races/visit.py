@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from runtime.board import Board, Buffer
-from runtime.history import Access, History, Watch
+from runtime.history import Access, Copier, History, Watch
 from runtime.records import I64, U32, Array, Inline, Record, record
 
 REMEMBERED = 256
@@ -50,7 +50,8 @@ class Visit(Record):
     old_state: I64
     living_state: I64
     new_state: I64
-    may_put_off: I64
+    copier: I64  # the core's pid, while it may put copies off
+    place: Copier  # that shows it, while it has some
     copy_count: I64
     copies: Annotated[Array[Copy], Inline(COPIES)]
     made: Annotated[Array[U32], Inline(REMEMBERED)]  # so that a loop makes no new lists for ever

@@ -70,6 +70,24 @@ def test_identical_bits_are_no_race_however_many_blocks_write_them(device):
 
 
 @pl.kernel
+def update_or_fill(x: pl.InOut, updater: int, value: float, reads: pl.Const):
+    if reads and pl.block_idx.x == updater:
+        pl.store(x, pl.load(x) * 0 + 7)
+    else:
+        pl.store(x, pl.full(x.shape[0], 7 if pl.block_idx.x == updater else value, x.dtype))
+
+
+@pytest.mark.parametrize("updater", [0, 1])
+def test_no_bits_excuse_a_write_beside_an_update_in_place(device, updater):
+    device.submit(update_or_fill, device.zeros(1024), updater, 7.0, False, blocks=2)
+    device.wait()
+    for value in (7.0, 0.0, 1.0):
+        device.submit(update_or_fill, device.zeros(1024), updater, value, True, blocks=2)
+        with raises("data-race", "reads `x[0]`", "writes `x[0]`"):
+            device.wait()
+
+
+@pl.kernel
 def overlap(source: pl.In, out: pl.Out):
     pl.store(out, pl.load(source[pl.block_idx.x]), at=100 * pl.block_idx.x)
 

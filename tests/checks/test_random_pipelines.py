@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from orchestrator import RingsideError
+from tests.runtime.kernels import raises
 
 PIPES = ["S", "MTE2", "V", "MTE3"]
 PAIRS = [(src, dst) for src in PIPES for dst in PIPES if src != dst]
@@ -197,3 +198,52 @@ def test_the_verdict_is_the_oracles(device, kernel_from):
             assert STEPS[step] in caught.value.message, program
     assert len(seen) == 6
     assert min(seen.values()) >= 5, seen
+
+
+# With no scalar access to GM, a kernel keeps its latest transfers to itself. So this one's steps
+# are the digits of a number: loads and stores of three overlapping places, and two ways of order.
+TRANSFERS = """
+@pl.kernel(sync="manual")
+def kernel(x: pl.InOut, steps: int, count: int):
+    ones = pl.full((2, 8), 1, np.float32)
+    pl.pipe_barrier(pl.Pipe.ALL)
+    for n in range(count):
+        step = steps >> 3 * n & 7
+        if step < 3:
+            pl.load(x, at=(step, 0), shape=(2, 8))
+        elif step < 6:
+            pl.store(x, ones, at=(step - 3, 0))
+        elif step == 6:
+            pl.set_flag(pl.Pipe.MTE2, pl.Pipe.MTE3, 0)
+            pl.wait_flag(pl.Pipe.MTE2, pl.Pipe.MTE3, 0)
+        else:
+            pl.set_flag(pl.Pipe.MTE3, pl.Pipe.MTE2, 0)
+            pl.wait_flag(pl.Pipe.MTE3, pl.Pipe.MTE2, 0)
+"""
+
+
+def test_random_transfers_alone(device, module_from):
+    kernel, rng, verdicts = module_from(TRANSFERS).kernel, random.Random(0), set()
+    for _ in range(600):
+        oracle, steps, expected = Oracle(), [], None
+        while len(steps) < 20 and not expected:
+            steps.append(step := rng.choice([*range(6), 6, 6, 6, 7, 7, 7]))
+            if step >= 6:
+                pipes = ("MTE2", "MTE3") if step == 6 else ("MTE3", "MTE2")
+                oracle.flag("set", *pipes, 0)
+                oracle.flag("wait", *pipes, 0)
+                continue
+            touched = cells("x", (step % 3, step % 3 + 1), range(8))
+            try:
+                oracle.access("MTE3" if step >= 3 else "MTE2", touched, writes=step >= 3)
+            except Hazard as hazard:
+                expected = str(hazard)
+        number = sum(step << 3 * n for n, step in enumerate(steps))
+        device.submit(kernel, device.zeros(GM), number, len(steps) - bool(expected))
+        device.wait()
+        if expected:
+            device.submit(kernel, device.zeros(GM), number, len(steps))
+            with raises(expected):
+                device.wait()
+        verdicts.add(expected)
+    assert verdicts == {None, "pipe-hazard"}

@@ -1,6 +1,7 @@
 """Tells the core of a manual kernel's accesses to GM, and of its flushes (`core.cached_lines`)."""
 
 import contextlib
+import ctypes
 import functools
 import operator
 from collections.abc import Iterator
@@ -10,13 +11,14 @@ from aicore_sim.abi import CACHE_HASH
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.element_types import I32, I64, U64
 from aicore_sim.compiler.global_memory import Elements
-from aicore_sim.compiler.hazards.sites import Sites, call, number_of, state, tag_of
+from aicore_sim.compiler.hazards.sites import Sites, call, clock_of, number_of, state, tag_of
 from aicore_sim.compiler.instructions.fifos import TPOP, TPUSH
 from aicore_sim.compiler.instructions.flags import DCCI
 from aicore_sim.compiler.instructions.launch import SYNCALL
 from aicore_sim.compiler.instructions.signals import TNOTIFY
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, offset_of
+from aicore_sim.lang import Pipe
 from runtime.records import CACHE_LINE
 
 _QUICK_LINE_BYTES = 3 * I64.size
@@ -41,6 +43,10 @@ class GmOrder(ir.Check):
         self._kinds = list(kinds.values())
         self._uses_cache = any(op.instruction.cached for op in accesses)
         self._meets_others = any(op.instruction.orders_cores for op in ops)
+        # Whether every access is a transfer that only the kernel's other transfers care about.
+        self._keeps_transfers = not (self._uses_cache or self._meets_others) and all(
+            op.pipe is not Pipe.S and "mode" not in op.options for op in accesses
+        )
 
     def before(self, lowering: Lowering, op: ir.Op) -> None:
         if op.instruction is DCCI and self._uses_cache:
@@ -81,7 +87,34 @@ class GmOrder(ir.Check):
             _use_line(lowering, tag, elements.address, tensor.dtype.size.bit_length() - 1)
         else:
             with _blocks(lowering, elements, tensor.dtype.size) as block:
-                call(lowering, abi.BYPASS_LINES, tag, *block)
+                if self._keeps_transfers and not tag & abi.ALLOWS_PIPE_HAZARD:
+                    self._keep_transfer(lowering, op, [tag, *block])
+                else:
+                    call(lowering, abi.BYPASS_LINES, tag, *block)
+
+    def _keep_transfer(self, lowering: Lowering, op: ir.Op, operands: list[Reg | int]) -> None:
+        """With no call, if all its rivals are over, and each of them has waited for its last."""
+        code = lowering.code
+
+        def latest(pipe: Pipe, writes: bool) -> Reg:
+            index = number_of(pipe) << abi.TAG_PIPE_AT | writes * abi.TAG_WRITES
+            return state(lowering, "transfers") + index * ctypes.sizeof(abi.Transfer)
+
+        def tick(of: Pipe, known_to: Pipe) -> Reg:
+            return code.load(clock_of(lowering, known_to) + number_of(of) * I64.size, I64)
+
+        def keep() -> None:
+            for index, word in enumerate([tick(op.pipe, op.pipe), *operands]):
+                code.store(own + index * I64.size, code.integer(word))
+
+        own, overlaps = latest(op.pipe, _writes(op)), []
+        for pipe, writes in dict.fromkeys(
+            (other.pipe, _writes(other)) for other in self._kinds if _may_conflict(op, other)
+        ):
+            overlaps.append(code.load(latest(pipe, writes), I64) > tick(pipe, op.pipe))
+            overlaps.append(code.load(own, I64) > tick(op.pipe, pipe))
+        tell = functools.partial(call, lowering, abi.ORDER_TRANSFER, *operands)
+        code.either(functools.reduce(operator.or_, overlaps), tell, keep)
 
     def _flush(self, lowering: Lowering, op: ir.Op) -> None:
         if not op.operands:
