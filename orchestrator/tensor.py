@@ -63,6 +63,9 @@ class Tensor:
         tensor._view, tensor._allocation, tensor._key = view, self._allocation, self._key
         return tensor
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise invalid_args("the host writes a tensor with `t[...].copy_from(array)`, which waits")
+
     def reshape(self, *shape: Any) -> "Tensor":
         """A view with another shape. Where numpy would have to copy, this is an error."""
         try:

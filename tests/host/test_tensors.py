@@ -52,6 +52,7 @@ def test_views_follow_numpy(device, view):
         (lambda x: x.T.reshape(-1), "copy"),
         (lambda x: x.transpose(0, 0, 1), "transpose"),
         (lambda x: x.item(), "one element"),
+        (lambda x: x.__setitem__(0, 1), "copy_from"),
         (lambda x: x.copy_from(np.zeros((6, 8), np.float32)), "(6, 8)"),
         (lambda x: x.copy_from("text"), "str"),
     ],
