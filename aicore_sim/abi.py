@@ -110,6 +110,7 @@ TAG_IN_UB = TAG_SHARES_LINE  # in its place for a thread, which has no data cach
 TAG_SHIFT_AT, TAG_SLOT_AT, TAG_SITE_AT = 5, 7, 12
 WATCHED = 1 << MAX_TENSORS
 LANE_SCRATCH_WORDS = 128
+OPEN_RUNS = 32
 
 # The alignment of code in GM.
 SIMD_ALIGNMENT, SIMT_ALIGNMENT = 4, 16
@@ -212,6 +213,16 @@ class ThreadRace(Record):
 
 
 @record
+class Run(Record):
+    """Consecutive bytes that one site has touched. A write's values follow."""
+
+    tag: I64
+    start: I64
+    stop: I64
+    room: I64  # for values, and a spare word
+
+
+@record
 class CoreContext(Record):
     aiv_lane: I32
     dma_workspaces: Annotated[Array[I64], Inline(2)]
@@ -231,5 +242,7 @@ class CoreContext(Record):
     attention: Shared  # loop back-edges and recursive calls test this, and call POLL if set
     fault_values: Annotated[Array[I64], Inline(FAULT_VALUES)]
     watched: I64  # WATCHED if the task is, and a bit for each tensor whose accesses are logged
+    # By site: the address of the latest `Run` in the core's log, or 0. A kernel may extend it.
+    open_runs: Annotated[Array[I64], Inline(OPEN_RUNS)]
     lane_scratch: Annotated[Array[I64], Inline(LANE_SCRATCH_WORDS)]  # for a warp's operands
     simt: Annotated[SimtContext, Inline()]

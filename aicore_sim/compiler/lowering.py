@@ -49,6 +49,7 @@ class Lowering:
         self.sites: list[Site] = []
         self.logged_kinds: dict[int, set[int]] = {}  # of access, by tensor slot; see `watching`
         self.orders_by_atomics = False
+        self.loop_depth = 0
         self.turn_to(program)
         # The address and pitch of each tile that may lie in GM instead of on the chip.
         self.forwarded: dict[ir.Storage, tuple[Reg, Reg]] = {}
@@ -127,7 +128,9 @@ class Lowering:
     def _Loop(self, node: ir.Loop) -> None:
         start = self.code.label()
         self.code.begin(start)
+        self.loop_depth += 1
         self.block(node.body)
+        self.loop_depth -= 1
         self.poll(node.place)
         self.code.jump(start)
 

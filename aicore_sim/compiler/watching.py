@@ -5,6 +5,7 @@ Whether a task is watched is only known when it runs, so each call hangs on a bi
 """
 
 import contextlib
+import ctypes
 from collections.abc import Iterator, Sequence
 
 from aicore_sim import abi
@@ -62,9 +63,35 @@ def log_element(lowering: Lowering, op: ir.Op, address: Reg, value: Reg | None) 
     in_cache = op.instruction.cached
     if logged := is_logged(lowering, op, in_cache):
         with lowering.code.when(logged):
+            tag, done = _tag(lowering, op, _hazards(op, in_cache)), lowering.code.label()
+            if in_cache and lowering.loop_depth:
+                _extend_run(lowering, op, tag, address, value, done)
             bits = lowering.reg(0) if value is None else _as_stored(value).bits().to(I64)
-            tag = _tag(lowering, op, _hazards(op, in_cache))
             lowering.service(abi.LOG_ELEMENT, tag, address, bits)
+            lowering.code.begin(done)
+
+
+def _extend_run(
+    lowering: Lowering, op: ir.Op, tag: Reg, address: Reg, value: Reg | None, done: str
+) -> None:
+    """Jump to `done` if the element continues its site's run, which a call would cost more than."""
+    code, size = lowering.code, op.view.dtype.size
+    latest = (int(tag.name) >> abi.TAG_SITE_AT) % abi.OPEN_RUNS * I64.size
+    run = code.load(lowering.core + (offset_of(abi.CoreContext, "open_runs") + latest), I64)
+
+    def field(name: str) -> Reg:
+        return code.load(run + offset_of(abi.Run, name), I64)
+
+    with code.when(run.differs(0)):
+        continues = field("tag").equals(tag) & field("stop").equals(address)
+        if value is not None:
+            used = address - field("start")
+            continues &= used + (size + I64.size) <= field("room")
+        with code.when(continues):
+            code.store(run + offset_of(abi.Run, "stop"), address + size)
+            if value is not None:
+                code.store(run + used + ctypes.sizeof(abi.Run), value)
+            code.jump(done)
 
 
 def log_tile(lowering: Lowering, op: ir.Op, *operands: Reg) -> None:

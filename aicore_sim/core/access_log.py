@@ -5,6 +5,7 @@ entered at once, which saves copying its values twice.
 """
 
 from aicore_sim.abi import (
+    OPEN_RUNS,
     TAG_KIND,
     TAG_LOGGED,
     TAG_SHARES_LINE,
@@ -12,8 +13,9 @@ from aicore_sim.abi import (
     TAG_SITE_AT,
     TAG_SLOT_AT,
     WATCHED,
+    Run,
 )
-from aicore_sim.core.state import LOG_BYTES, OPEN_RUNS, STORED_LINES, AccessLog, Core, Run
+from aicore_sim.core.state import LOG_BYTES, STORED_LINES, AccessLog, Core
 from runtime.board import CHECK_FAILED
 from runtime.history import EVENTS, READ, WRITE
 from runtime.limits import MAX_TENSORS
@@ -150,7 +152,7 @@ def core_log_tile(
 @native
 def _extend(core: Core, tag: int, address: int, size: int) -> int:
     """Log an access to these bytes. Returns where a write's values go; a whole word will fit."""
-    run = at(Run, core.log.open_runs[(tag >> TAG_SITE_AT) % OPEN_RUNS])
+    run = at(Run, core.context.open_runs[(tag >> TAG_SITE_AT) % OPEN_RUNS])
     if run and run.tag == tag and run.stop == address:
         used = address - run.start
         if tag & TAG_KIND != WRITE or used + size <= run.room - 8:
@@ -163,7 +165,7 @@ def _extend(core: Core, tag: int, address: int, size: int) -> int:
 def _start_run(core: Core, tag: int, address: int, size: int) -> int:
     log, writes = core.log, tag & TAG_KIND == WRITE
     latest = (tag >> TAG_SITE_AT) % OPEN_RUNS
-    run, room = at(Run, log.open_runs[latest]), size
+    run, room = at(Run, core.context.open_runs[latest]), size
     if run and run.tag == tag:
         if run.stop == address:
             room = max(min(4 * run.room, _LONGEST_RUN_BYTES), size)
@@ -176,7 +178,7 @@ def _start_run(core: Core, tag: int, address: int, size: int) -> int:
         unlock(log.visit.history)
     run = at(Run, address_of(log.runs) + log.used)
     run.tag, run.start, run.stop, run.room = tag, address, address + size, room
-    log.open_runs[latest] = address_of(run)
+    core.context.open_runs[latest] = address_of(run)
     log.used += size_of(Run) + room
     return address_of(run) + size_of(Run)
 
@@ -237,7 +239,7 @@ def _enter_runs(core: Core) -> None:
         offset += size_of(Run) + run.room
     if log.used:
         log.used = 0
-        memset(address_of(log.open_runs), 0, 8 * OPEN_RUNS)
+        memset(address_of(core.context.open_runs), 0, 8 * OPEN_RUNS)
 
 
 @native

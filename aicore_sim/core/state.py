@@ -16,7 +16,6 @@ from runtime.races.visit import Visit
 from runtime.records import I64, OWN_LINE, U8, U32, Array, Inline, Record, Shared, record
 
 LOG_BYTES = 32 << 10
-OPEN_RUNS = 32
 STORED_LINES = 1024
 
 
@@ -48,16 +47,6 @@ class Warps(Record):
 
 
 @record
-class Run(Record):
-    """Consecutive bytes that one site has touched. A write's values follow."""
-
-    tag: I64
-    start: I64
-    stop: I64
-    room: I64  # for values
-
-
-@record
 class StoredLine(Record):
     line: I64
     mask: I64  # bit n: a scalar store changed byte n
@@ -75,7 +64,6 @@ class AccessLog(Record):
     has_read: I64
     used: I64  # bytes of `runs`
     line_count: I64
-    open_runs: Annotated[Array[I64], Inline(OPEN_RUNS)]  # the address of each site's latest
     uncovered_release: Annotated[Array[U32], Inline(1)]
     visit: Annotated[Visit, Inline()]
     old_bits: Annotated[Array[I64], Inline(64)]  # before each lane's atomic

@@ -5,7 +5,7 @@ from aicore_sim.compiler import ir, numerics
 from aicore_sim.compiler.element_types import I64
 from aicore_sim.compiler.hazards.sites import Sites, clock_of, fail, number_of
 from aicore_sim.compiler.instructions.flags import FLAG_IDS, SET_FLAG, WAIT_FLAG
-from aicore_sim.compiler.llvm_text import Reg
+from aicore_sim.compiler.llvm_text import Reg, Variable
 from aicore_sim.compiler.lowering import Lowering
 from aicore_sim.hazard_abi import CLOCK_LANES
 from aicore_sim.lang import Pipe
@@ -34,17 +34,24 @@ class Flags(ir.Check):
 
     def __init__(self, ops: list[ir.Op], sites: Sites, hazards: bool) -> None:
         self._sites, self._hazards = sites, hazards
-        flags = (op.options for op in ops if op.instruction in (SET_FLAG, WAIT_FLAG))
-        self._pairs = dict.fromkeys((flag["src"], flag["dst"]) for flag in flags)
+        self._pairs: dict[tuple[Pipe, Pipe], list[ir.Index]] = {}  # with their flags' ids
+        for op in ops:
+            if op.instruction in (SET_FLAG, WAIT_FLAG):
+                pair = op.options["src"], op.options["dst"]
+                self._pairs.setdefault(pair, []).append(op.operands[0])
         self._states: dict[tuple[Pipe, Pipe], Reg] = {}
         self._clocks: dict[tuple[Pipe, Pipe], Reg] = {}
+        # Where a pair's ids are all known, its clocks can stay in registers instead.
+        self._held: dict[tuple[tuple[Pipe, Pipe], ir.Index], Variable] = {}
 
     def start(self, lowering: Lowering) -> None:
         code = lowering.code
-        for pair in self._pairs:
+        for pair, ids in self._pairs.items():
             self._states[pair] = code.stack_space(FLAG_IDS * I64.size)
             code.store(self._states[pair], code.constant(_CLEAR, I64, FLAG_IDS))
-            if self._hazards:
+            if self._hazards and all(type(n) is int for n in ids):
+                self._held |= {(pair, n): Variable(code, I64, CLOCK_LANES) for n in set(ids)}
+            elif self._hazards:
                 self._clocks[pair] = code.stack_space(FLAG_IDS * _CLOCK_BYTES)
 
     def before(self, lowering: Lowering, op: ir.Op) -> None:
@@ -59,7 +66,9 @@ class Flags(ir.Check):
         self, lowering: Lowering, op: ir.Op, pair: tuple[Pipe, Pipe], number: Reg, flag: Reg
     ) -> None:
         code, site = lowering.code, _SET_UNCHECKED
-        if self._hazards:
+        if held := self._held.get((pair, op.operands[0])):
+            held.set(send(lowering, pair[0]))
+        elif self._hazards:
             code.store(self._clocks[pair] + number * _CLOCK_BYTES, send(lowering, pair[0]))
         if self._hazards and not op.place.allows("pipe-hazard"):
             site, setter = self._sites.new(lowering, op, pair[1].name), code.load(flag, I64)
@@ -79,7 +88,9 @@ class Flags(ir.Check):
         with code.when(code.load(flag, I64).equals(_CLEAR), rarely=True):
             lowering.fail(op.place, "deadlock", template, [number], abi.HANG)
         code.store(flag, code.constant(_CLEAR))
-        if self._hazards:
+        if held := self._held.get((pair, op.operands[0])):
+            receive(lowering, pair[1], held.get())
+        elif self._hazards:
             clock = code.load(self._clocks[pair] + number * _CLOCK_BYTES, I64, CLOCK_LANES)
             receive(lowering, pair[1], clock)
 
