@@ -52,8 +52,9 @@ def enqueue(state_address: int, call: Array[I64], count: int) -> int:
     """
     state = at(LaunchState, py.PyLong_AsLongLong(state_address))
     kernel, args, frame = call[0], call[1], call[2]
-    variants = py.PyDict_GetItem(state.variants, kernel)
+    variants = py.PyDict_GetItemWithError(state.variants, kernel)
     if not variants:
+        py.PyErr_Clear()  # what was passed as a kernel may not even be hashable
         return _new_reference(state.none)
     variant = at(Variant, py.PyLong_AsLongLong(variants))
     while variant:
@@ -135,7 +136,9 @@ def _captures_hold(state: LaunchState, variant: Variant) -> bool:
     for index in range(variant.capture_count):
         capture = variant.captures[index]
         if type_of(capture.holder) == state.dict_type:
-            holds = _same(state, py.PyDict_GetItem(capture.holder, capture.name), capture.value)
+            holds = _same(
+                state, py.PyDict_GetItemWithError(capture.holder, capture.name), capture.value
+            )
         else:
             current = py.PyObject_GetAttr(capture.holder, capture.name)
             holds = _same(state, current, capture.value)
