@@ -15,6 +15,8 @@ class Forwarding:
     def __init__(self, program: ir.Program) -> None:
         self.loads: set[ir.Op] = set()
         self.stores: dict[ir.Op, ir.Op] = {}  # each with the operation that computes its tile
+        # For each of those stores: the loads just before it whose elements it may replace.
+        self.replaced: dict[ir.Op, list[ir.Op]] = {}
         ops = ir.operations(program.body)
         self._readers = collections.Counter(tile for op in ops for tile in op.reads)
         for block in ir.blocks(program.body):
@@ -29,6 +31,7 @@ class Forwarding:
             if not isinstance(op, ir.Op) or not _leaves_gm_alone(op):
                 if isinstance(op, ir.Op) and latest and self._feeds_only(latest, op):
                     self.stores[op] = latest
+                    self.replaced[op] = [x for x in loads.values() if _is_alike(x.view, op.view)]
                 if isinstance(op, ir.Op) and op.instruction.mnemonic == "TSTORE":
                     [tile] = op.reads
                     if tile in loads and uses[tile] + 1 == self._readers[tile]:
@@ -58,6 +61,10 @@ class Forwarding:
             and self._readers[store.reads[0]] == 1
             and _is_dense(producer.result)
         )
+
+
+def _is_alike(a: ir.View, b: ir.View) -> bool:
+    return a.tensor is b.tensor and a.shape == b.shape
 
 
 def _leaves_gm_alone(op: ir.Op) -> bool:

@@ -11,6 +11,8 @@ from runtime.native.pointers import NULL, address_of
 from runtime.native.waiting import ring
 
 _EVERY_QUEUE = 0b111
+# Such tasks cost more to spread: their history moves between CPUs too, and they share its lock.
+_CHEAP_IF_WATCHED_NS = 3 * CHEAP_NS
 _PRIME_STEPS = (65_539, 65_543, 65_551, 65_557)  # each above any count of blocks
 
 
@@ -108,11 +110,12 @@ def _issue(cpu: Aicpu, worker: Worker, node: Node) -> None:
     else:
         block = _shuffled(cpu.board.seed, node.next_block, submission.blocks)
         node.next_block += 1
-    cost = cpu.cost_ns[submission.callable] or QUEUE_NS
-    charge = 0 if cost < CHEAP_NS else min(cost, QUEUE_NS)
-    core = worker.open_core[node.core_type]
     if not node.issued:
         open_watch(cpu, node)
+    cost = cpu.cost_ns[submission.callable] or QUEUE_NS
+    cheap_ns = _CHEAP_IF_WATCHED_NS if node.watch and submission.blocks == 1 else CHEAP_NS
+    charge = 0 if cost < cheap_ns else min(cost, QUEUE_NS)
+    core = worker.open_core[node.core_type]
     _write_token(worker, node, block, core, worker.link.epoch, charge)
     worker.load_ns += charge
     cpu.holds[core].queued += 1

@@ -6,7 +6,7 @@ from runtime.native.functions import native
 from runtime.native.pointers import NULL, address_of, at, field_address, size_of
 from runtime.native.system import compare_and_swap, kill, memset, sched_yield
 
-_SPINS = 256
+_SPINS = 4096  # outlasts a tile's entry, which is shorter than a yield
 _TRIES_PER_LOOK = 64  # for a dead holder. On a busy machine each try can take a time slice.
 
 

@@ -42,9 +42,14 @@ def _compute_into_gm(lowering: Lowering, store: ir.Op, elements: Elements) -> No
     producer = lowering.forwarding.stores[store]
     result = producer.result
     direct = elements.strides[1].equals(1)
-    if logged := watching.is_logged(lowering, store):  # the log needs this core's own values
-        direct &= ~logged
     address, pitch = elements.rows()
+    # The log needs values that no other core can have changed, except for an update in place.
+    if needs_values := watching.is_logged(lowering, store):
+        for load in lowering.forwarding.replaced[store]:
+            if load in lowering.forwarding.loads and not load.place.allows("data-race"):
+                start, step = lowering.forwarded[load.result.storage]
+                needs_values &= start.differs(address) | step.differs(pitch)
+        direct &= ~needs_values
 
     def end(tile: ir.Storage, first: Reg, down: Reg) -> Reg:
         return first + down * (tile.shape[0] - 1) + tile.pitch
@@ -91,6 +96,7 @@ def _lower_store(lowering: Lowering, op: ir.Op) -> None:
         address, pitch = _clear_of(lowering, tile, elements)
     if op in lowering.forwarding.stores:
         _compute_into_gm(lowering, op, elements)
+        address, pitch = lowering.forwarded[tile.storage]
     else:
         elements.copy(address, pitch, to_chip=False)
     elements.log(address, pitch)
