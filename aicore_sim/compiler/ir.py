@@ -50,6 +50,7 @@ class Value:
         # For a variable that is only ever given Python constants: those constants.
         self.literals: frozenset[float] | None = None
         self.counts_range = False  # it is the counter of a `for` loop
+        self.below: Index | None = None  # of such a counter that goes up from 0 or more: its stop
 
     @property
     def is_variable(self) -> bool:

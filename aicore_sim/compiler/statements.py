@@ -195,6 +195,8 @@ class FunctionReader(ExpressionReader):
         upward = b.apply(operator.gt, step, 0)
         counter = ir.Value(I64, weak=True)
         counter.counts_range = True
+        if upward is True and isinstance(start, int) and start >= 0:
+            counter.below = stop
 
         def precedes(i: ir.Index, j: ir.Index) -> Any:
             if is_constant(upward):

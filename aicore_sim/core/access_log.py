@@ -6,6 +6,7 @@ entered at once, which saves copying its values twice.
 
 from aicore_sim.abi import (
     OPEN_RUNS,
+    TAG_BY_LANE,
     TAG_KIND,
     TAG_LOGGED,
     TAG_SHARES_LINE,
@@ -15,14 +16,22 @@ from aicore_sim.abi import (
     WATCHED,
     Run,
 )
-from aicore_sim.core.state import LOG_BYTES, STORED_LINES, AccessLog, Core
+from aicore_sim.core.lane_runs import (
+    ROW_BYTES,
+    add_step,
+    continues,
+    enter_lanes,
+    fetch_history,
+    is_scattered,
+)
+from aicore_sim.core.state import LOG_BYTES, STORED_LINES, AccessLog, Core, LaneRun
 from runtime.board import CHECK_FAILED
 from runtime.history import EVENTS, READ, WRITE
 from runtime.limits import MAX_TENSORS
 from runtime.native.functions import apart, export, native
 from runtime.native.pointers import address_of, at, copy_record, size_of, uint32s_at, words_at
 from runtime.native.submissions import tensors_of
-from runtime.native.system import getpid, load_bits, memcpy, memset, prefetch, reserve_pages
+from runtime.native.system import getpid, load_bits, memcpy, memset, reserve_pages
 from runtime.races.events import (
     history_of,
     join,
@@ -35,7 +44,7 @@ from runtime.races.events import (
 )
 from runtime.races.planes import aim, enter_element, enter_range, enter_scalar_stores
 from runtime.races.values import finish_copies
-from runtime.records import CACHE_LINE
+from runtime.records import CACHE_LINE, U32, Array
 
 _LONGEST_RUN_BYTES = 2048  # of a write in the log
 
@@ -49,7 +58,7 @@ def begin_log(core: Core, watch_index: int) -> None:
         core.log.visit.history = history_of(board)
     log, watch = core.log, watch_at(board, watch_index)
     log.visit.watch, log.event, log.has_read = watch, watch.start, False
-    log.is_open, log.last_acquired = not watch.synchronises, 0
+    log.is_open, log.last_acquired, log.walking = not watch.synchronises, 0, 0
     log.visit.access.block, log.visit.access.core = core.status.fault.block, core.index
     core.context.watched = WATCHED | watch.slots
 
@@ -91,17 +100,39 @@ def core_log_lanes(
         place = _extend(core, tag, base + (offsets[0] << shift), lanes << shift)
         if writes:
             memcpy(place, values, lanes << shift)
-        return
-    aim_at(core, tag)
-    states, to_values = address_of(core.log.visit.element_states), core.log.visit.to_values
-    for lane in range(lanes):
-        if mask >> lane & 1:
-            address = base + (offsets[lane] << shift)
-            prefetch(states + 4 * (address >> shift))  # so that no miss comes under the lock
-            prefetch(address + to_values * writes)
-            place = _extend(core, tag, address, 1 << shift)
-            if writes:
-                words_at(place)[0] = load_bits(values + (lane << shift), shift)
+    elif is_scattered(offsets, lanes, mask):
+        _log_scattered(core, tag | TAG_BY_LANE, base, offsets, values, mask)
+    else:
+        for lane in range(lanes):
+            if mask >> lane & 1:
+                place = _extend(core, tag, base + (offsets[lane] << shift), 1 << shift)
+                if writes:
+                    words_at(place)[0] = load_bits(values + (lane << shift), shift)
+
+
+@native
+def _log_scattered(
+    core: Core, tag: int, base: int, offsets: Array[U32], values: int, mask: int
+) -> None:
+    log, lanes, latest = core.log, core.worker.board.warp_size, (tag >> TAG_SITE_AT) % OPEN_RUNS
+    run = at(LaneRun, core.context.open_runs[latest])
+    if run and run.head.tag == tag:
+        if run.head.start == base and continues(run, offsets, mask):
+            log.walking |= 1 << latest
+            if add_step(run, values):
+                return
+        elif run.steps == 1:
+            log.walking &= ~(1 << latest)
+    walks = log.walking >> latest & 1
+    pitch = ROW_BYTES if walks else 1 << (tag >> TAG_SHIFT_AT & 3)
+    room = size_of(LaneRun) - size_of(Run) + lanes * pitch * (tag & TAG_KIND == WRITE)
+    run = at(LaneRun, address_of(_new_run(core, tag, base, room)))
+    run.lanes, run.mask, run.steps, run.pitch = lanes, mask, 0, pitch
+    memcpy(address_of(run.offsets), address_of(offsets), 4 * lanes)
+    add_step(run, values)
+    if not walks:
+        aim_at(core, tag)
+        fetch_history(log.visit, run)
 
 
 @export
@@ -163,7 +194,7 @@ def _extend(core: Core, tag: int, address: int, size: int) -> int:
 
 @apart
 def _start_run(core: Core, tag: int, address: int, size: int) -> int:
-    log, writes = core.log, tag & TAG_KIND == WRITE
+    writes = tag & TAG_KIND == WRITE
     latest = (tag >> TAG_SITE_AT) % OPEN_RUNS
     run, room = at(Run, core.context.open_runs[latest]), size
     if run and run.tag == tag:
@@ -171,16 +202,23 @@ def _start_run(core: Core, tag: int, address: int, size: int) -> int:
             room = max(min(4 * run.room, _LONGEST_RUN_BYTES), size)
         elif not writes and run.start <= address and address + size <= run.stop:
             return 0
-    room = room + 7 & -8 if writes else 0
+    run = _new_run(core, tag, address, room + 7 & -8 if writes else 0)
+    run.stop = address + size
+    return address_of(run) + size_of(Run)
+
+
+@native
+def _new_run(core: Core, tag: int, start: int, room: int) -> Run:
+    log = core.log
     if log.used + size_of(Run) + room > LOG_BYTES:
         lock(log.visit.history, log.pid)
         _enter_runs(core)
         unlock(log.visit.history)
     run = at(Run, address_of(log.runs) + log.used)
-    run.tag, run.start, run.stop, run.room = tag, address, address + size, room
-    core.context.open_runs[latest] = address_of(run)
+    run.tag, run.start, run.room = tag, start, room
+    core.context.open_runs[(tag >> TAG_SITE_AT) % OPEN_RUNS] = address_of(run)
     log.used += size_of(Run) + room
-    return address_of(run) + size_of(Run)
+    return run
 
 
 @native
@@ -232,6 +270,8 @@ def _enter_runs(core: Core) -> None:
             _note_scalar_stores(core, run)
         if not tag & TAG_LOGGED:
             pass
+        elif tag & TAG_BY_LANE:
+            enter_lanes(log.visit, at(LaneRun, address_of(run)))
         elif run.stop - run.start == 1 << (tag >> TAG_SHIFT_AT & 3):
             enter_element(log.visit, run.start, values)
         else:

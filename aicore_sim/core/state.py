@@ -7,6 +7,7 @@ from aicore_sim.abi import (
     CLUSTER_COUNTER_BYTES,
     CoreContext,
     LocalContext,
+    Run,
     TensorDescriptor,
 )
 from aicore_sim.core.thread_records import BlockHistory
@@ -47,6 +48,18 @@ class Warps(Record):
 
 
 @record
+class LaneRun(Record):
+    """For each lane of a warp, `steps` consecutive elements. A write's values follow, by lane."""
+
+    head: Annotated[Run, Inline()]  # its `start` is the buffer's, and its `stop` is unused
+    lanes: I64
+    mask: I64
+    steps: I64
+    pitch: I64  # from one lane's values to the next's
+    offsets: Annotated[Array[U32], Inline(64)]  # of each lane's first element
+
+
+@record
 class StoredLine(Record):
     line: I64
     mask: I64  # bit n: a scalar store changed byte n
@@ -64,6 +77,7 @@ class AccessLog(Record):
     has_read: I64
     used: I64  # bytes of `runs`
     line_count: I64
+    walking: I64  # a bit for each of the `open_runs`: its lanes were last seen to walk rows
     uncovered_release: Annotated[Array[U32], Inline(1)]
     visit: Annotated[Visit, Inline()]
     old_bits: Annotated[Array[I64], Inline(64)]  # before each lane's atomic

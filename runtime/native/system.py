@@ -148,17 +148,18 @@ def load_acquire_int32(context: Any, address: Any) -> Any:
     return types.int64(types.int64), lower
 
 
-@intrinsic
-def prefetch(context: Any, address: Any) -> Any:
-    """A hint that this address is about to be written."""
-
+def _define_prefetch(to_write: bool) -> Any:
     def lower(context: Any, builder: Any, call: Any, args: Any) -> None:
         pointer, number = builder.inttoptr(args[0], POINTER), ir.IntType(32)
         function_type = ir.FunctionType(ir.VoidType(), [POINTER, number, number, number])
         hint = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
-        builder.call(hint, [pointer, number(1), number(3), number(1)])
+        builder.call(hint, [pointer, number(int(to_write)), number(3), number(1)])
 
-    return types.none(types.int64), lower
+    return intrinsic(lambda context, address: (types.none(types.int64), lower))
+
+
+# Hints that an address is about to be written, or only read, which leaves other CPUs their copies.
+prefetch, prefetch_to_read = _define_prefetch(True), _define_prefetch(False)
 
 
 @intrinsic

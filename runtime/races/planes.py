@@ -147,6 +147,7 @@ def _enter_elements(visit: Visit, start: int, stop: int, to_source: int) -> bool
     first, last, whole = line << LINE_SHIFT - shift, line + 1 << LINE_SHIFT - shift, lines[line]
     if whole != _split_state(visit):
         want_huge_page(visit, address_of(states) + 4 * first)
+        want_huge_page(visit, address_of(lines) + 4 * line)
         for index in range(first, last):
             states[index] = whole if whole < _SPLIT else 0
         lines[line] = _split_state(visit)

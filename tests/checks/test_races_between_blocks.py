@@ -255,6 +255,53 @@ def test_simt_blocks(platform, shuffled):
 
 
 @pl.simt
+def walk(starts: pl.In, lengths: pl.In, out: pl.InOut, adds: pl.Const):
+    i = pl.block_idx.x * pl.block_dim.x + pl.thread_idx.x
+    for k in range(lengths[i]):
+        at = starts[i] + k
+        out[at] = out[at] + 1 if adds else at % 100 + (k == 76)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("platform", ["a5", "wave64"])
+def test_threads_that_walk_rows(platform, adds, dtype):
+    def run(starts, lengths):
+        out = device.zeros(80 * 1000, dtype)
+        inputs = map(device.tensor, (starts, lengths))
+        device.submit(walk, *inputs, out, adds, blocks=4, threads=250)
+        return out.numpy()
+
+    rng = np.random.default_rng(0)
+    with Device(platform) as device:
+        for lengths in (np.full(1000, 76), rng.integers(0, 77, 1000)):
+            starts = 80 * rng.permutation(1000)
+            lengths[[70, 999]] = 76
+            if adds:
+                assert run(starts, lengths).sum() == lengths.sum()
+            # The last element of one row is the first of another block's.
+            starts[starts == starts[70] + 80] = starts[999]
+            starts[999] = starts[70] + 75
+            element = starts[999]
+            if not adds:  # both write the same bits, until the row reaches its odd value
+                run(starts, lengths)
+                lengths[70] = 77
+                element += 1
+            with raises("data-race", f"`out[{element}]`", "block 0 of 4", "block 3 of 4"):
+                run(starts, lengths)
+
+
+def test_a_row_that_crosses_two_others_names_the_first_pair():
+    starts, lengths = 100 * np.arange(96) + 1000, np.full(96, 8)
+    starts[[0, 32, 64]] = 16, 8, 12
+    with Device(workers=1) as device:
+        tensors = device.tensor(starts), device.tensor(lengths), device.zeros(11_000, np.int32)
+        device.submit(walk, *tensors, True, blocks=3, threads=32)
+        with raises("data-race", "`out[16]`", "block 0 of 3", "block 2 of 3"):
+            device.wait()
+
+
+@pl.simt
 def last_block_sums(parts: pl.InOut, count: pl.InOut, total: pl.Out, counted: pl.Const):
     parts[pl.block_idx.x] = pl.block_idx.x
     pl.threadfence()

@@ -1,5 +1,6 @@
 """`data-race` between the threads of a SIMT block, and `uninitialized` in its arrays, as twins."""
 
+import contextlib
 import re
 import textwrap
 
@@ -184,6 +185,29 @@ def test_what_conflicts(launch, body, report):
         return
     with raises("data-race", report):
         launch(ZEROED + body)
+
+
+@pytest.mark.parametrize(
+    ("loop", "statement", "races"),
+    [
+        ("range(4)", "s[t * 4 + k] += 1", False),
+        ("range(1, 3)", "s[1 + (k + 4 * t)] += 1", False),
+        ("range(n // 8)", "s[t * (n // 8) + k] += 1", False),
+        ("range(5)", "s[t * 4 + k] += 1", True),
+        ("range(-1, 4)", "s[4 + (t * 4 + k)] += 1", True),
+        ("range(4, -1, -1)", "s[t * 4 + k] += 1", True),
+        ("range(n - 28)", "s[t * (n - 28) + k] += 1", False),
+        ("range(n - 27)", "s[t * (n - 28) + k] += 1", True),
+        ("range(4)", "s[t * 4 + k] += s[t * 4 + k + 1]", True),
+        ("range(4)", "s[t * 4 + k] += s[t * 5 + k]", True),
+        ("range(4)", "for j in range(t * 4 + k, 200, n): s[j] += 1", True),
+        ("range(1)", "s[(t * 2**62 + k) * 4 + k] += 1", True),
+    ],
+)
+def test_a_thread_keeps_to_its_row(launch, loop, statement, races):
+    body = f"{ZEROED}for k in {loop}:\n    {statement}"
+    with raises("data-race") if races else contextlib.nullcontext():
+        launch(body, threads=32)
 
 
 @pytest.mark.parametrize("second", [1, 64])

@@ -62,6 +62,8 @@ def _reasons_to_check(lowering: SimtLowering, op: ir.Op, base: Reg) -> list[Reg]
         elif index.step:
             step = _evaluate(lowering, index.step)
             reasons.append((step < threads) | (step > MAX_ELEMENTS))  # the second could wrap
+        elif index.width:
+            reasons.append(_evaluate(lowering, index.width) > MAX_ELEMENTS)
     return reasons
 
 

@@ -1,7 +1,8 @@
 """Finds which accesses could race within a block, so that the others need no check.
 
 Two accesses are *rivals* if they conflict and can follow the same barrier. Even rivals cannot race
-if they share an index that differs between threads, as in `x[i] += 1`.
+if they share an index that differs between threads, as in `x[i] += 1`, or one that stays in a
+row of the thread's own, as in `x[i * n + k] += 1` for `k` in `range(n)`.
 """
 
 import collections
@@ -26,6 +27,7 @@ class Formula(NamedTuple):
     size: int = 1
     thread_axis: int | None = None
     step: ir.Value | None = None  # of a loop, which adds any multiple of it
+    width: ir.Value | None = None  # of a row: it is multiplied by this, and less than this is added
 
 
 class Rivals:
@@ -105,12 +107,31 @@ class Rivals:
                 self._formulas[result] = Formula((name, *op.options.items()), thread_axis=axis)
             elif name in ARITHMETIC:
                 a, b = map(self._formula, op.operands)
+                if name == "TADD" and (
+                    row := self._row(*op.operands) or self._row(*op.operands[::-1])
+                ):
+                    self._formulas[result] = row
                 if not a or not b or a.size + b.size > _LARGEST_FORMULA:
                     continue
                 varying = [x for x in (a, b) if x.thread_axis is not None]
                 if len(varying) <= (name != "TMUL"):
                     form, size = (name, a.form, b.form), a.size + b.size
                     self._formulas[result] = [*varying, a][0]._replace(form=form, size=size)
+
+    def _row(self, start: ir.Value, counter: ir.Value) -> Formula | None:
+        """For their sum, if that is `i * n + k`. Its form leaves out which `k`."""
+        product = start.producer
+        stop = None if counter.below is None else self._formula(counter.below)
+        if not stop or not product or product.instruction.mnemonic != "TMUL":
+            return None
+        for number, width in (product.operands, product.operands[::-1]):
+            i, n = self._formula(number), self._formula(width)
+            if not i or not n or i.thread_axis is None or i.step or i.width:
+                continue
+            fits = isinstance(stop.form, int) and isinstance(n.form, int) and stop.form <= n.form
+            if n.thread_axis is None and (fits or stop.form == n.form):
+                return i._replace(form=("row", i.form, n.form), size=i.size + n.size, width=width)
+        return None
 
     def _find_loop_variables(self, ops: list[ir.Op]) -> None:
         assigned = collections.defaultdict(list)
@@ -124,7 +145,7 @@ class Rivals:
             start, advance = self._formula(first), following.producer
             if advance and variable.counts_range and advance.instruction.mnemonic == "TSEL":
                 advance = advance.operands[1].producer  # the other choice ends the loop
-            if not start or start.thread_axis is None or start.step or not advance:
+            if not start or start.thread_axis is None or start.step or start.width or not advance:
                 continue
             if advance.instruction.mnemonic == "TADD" and advance.operands[0] is variable:
                 step = self._formula(advance.operands[1])
