@@ -7,19 +7,27 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from orchestrator.native_code import _MODULES, _SOURCES
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_a_wheel_runs_vector_example(tmp_path):
+@pytest.mark.parametrize("through_sdist", [False, True])
+def test_a_wheel_runs_vector_example(tmp_path, through_sdist):
     def run(*command, cwd=ROOT, **environment):
         environment = {**os.environ, "PYTHONPATH": "", **environment}
         result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path)
+    build, source = (sys.executable, "-m", "hatchling", "build", "-d", tmp_path, "-t"), ROOT
+    if through_sdist:
+        run(*build, "sdist")
+        run("tar", "-xf", *tmp_path.glob("*.tar.gz"), cwd=tmp_path)
+        (source,) = tmp_path.glob("ringside-*/")
+    run(*build, "wheel", cwd=source)
     (wheel,) = tmp_path.glob("*.whl")
     site, empty = tmp_path / "site", tmp_path / "empty"
     empty.mkdir()
