@@ -102,18 +102,23 @@ def arithmetic(
     types: tuple[DType, ...],
     formula: Callable[..., Reg],
     *spellings: Hashable,
+    for_float16: Callable[..., Reg] | None = None,
     **fields: Any,
 ) -> Instruction:
-    """An instruction on operands of one type. Its formula sees 16-bit floats as float32."""
-    instruction = entry(mnemonic, types, functools.partial(_in_float32, formula), **fields)
+    """An instruction on operands of one type. Its formula sees 16-bit floats as float32.
+
+    `for_float16` is a cheaper formula, where that type's few digits allow one.
+    """
+    compute = functools.partial(_in_float32, formula, for_float16 or formula)
+    instruction = entry(mnemonic, types, compute, **fields)
     spelled(*spellings)(lambda b, *operands: build(b, instruction, operands))
     return instruction
 
 
-def _in_float32(formula: Callable[..., Reg], op: ir.Op, *operands: Reg) -> Reg:
-    if formula is logarithms.log and operands[0].dtype is F16:
-        formula = logarithms.log_of_float16
-    return numerics.in_float32(formula, *operands)
+def _in_float32(
+    formula: Callable[..., Reg], for_float16: Callable[..., Reg], op: ir.Op, *operands: Reg
+) -> Reg:
+    return numerics.in_float32(for_float16 if operands[0].dtype is F16 else formula, *operands)
 
 
 def _formula_of(instruction: Instruction) -> Any:

@@ -86,11 +86,11 @@ def _binary(usage: str, meaning: str) -> Form:
 
 
 def _unary(
-    name: str, types: tuple[DType, ...], formula: Any, meaning: str, fold: Any = None
+    name: str, types: tuple[DType, ...], formula: Any, meaning: str, fold: Any = None, **fields: Any
 ) -> Any:
     form = Form("Unary", f"pl.{name}(a)", meaning)
     mnemonic = "TRECIP" if name == "reciprocal" else f"T{name.upper()}"
-    return arithmetic(mnemonic, types, formula, getattr(pl, name), fold=fold, form=form)
+    return arithmetic(mnemonic, types, formula, getattr(pl, name), fold=fold, form=form, **fields)
 
 
 def _operator(mnemonic: str, types: tuple[DType, ...], function: Any, form: Form) -> Instruction:
@@ -168,7 +168,9 @@ TSHR = arithmetic(
 TNEG = _operator("TNEG", NUMBERS, operator.neg, Form("Unary", "-a", "the negative"))
 TABS = _unary("abs", NUMBERS, numerics.absolute, "the magnitude", abs)
 TEXP = _unary("exp", FLOATS, numerics.exp, "e to the power a")
-TLOG = _unary("log", FLOATS, logarithms.log, "the natural logarithm")
+TLOG = _unary(
+    "log", FLOATS, logarithms.log, "the natural logarithm", for_float16=logarithms.log_of_float16
+)
 TSQRT = _unary("sqrt", FLOATS, lambda x: x.intrinsic("sqrt"), "√a", math.sqrt)
 TRSQRT = _unary("rsqrt", FLOATS, lambda x: x.like(1) / x.intrinsic("sqrt"), "1 / √a")
 TRECIP = _unary("reciprocal", FLOATS, lambda x: x.like(1) / x, "1 / a")
