@@ -24,6 +24,7 @@ _SOURCES = (
     "runtime/dtypes.py",
     "runtime/history.py",
     "runtime/journal.py",
+    "runtime/libc.py",
     "runtime/limits.py",
     "runtime/machine_code.py",
     "runtime/records.py",

@@ -19,7 +19,7 @@ from runtime.history import (
     PLANES_END,
     History,
 )
-from runtime.libc import checked, libc, memory_file
+from runtime.libc import MAP_FIXED, MAP_NORESERVE, checked, libc, memory_file
 from runtime.records import fields, round_up
 
 ARENA_START = round_up(ctypes.sizeof(Board), HUGE_PAGE)
@@ -27,7 +27,6 @@ ARENA_START = round_up(ctypes.sizeof(Board), HUGE_PAGE)
 DISCARD_BYTES = 32 << 20
 # Larger buffers get their pages only when touched, as they may be used in part.
 EAGER_BYTES = 256 << 20
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
 
 def create_file(arena_bytes: int, watched_bytes: int) -> int:
@@ -53,12 +52,12 @@ class GlobalMemory:
         files = [file] if leader_file is None else [file, leader_file]
         mapped = self.size * len(files)
         # Python's mmap cannot align a mapping for huge pages, or place two side by side.
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
         reserved = checked(libc.mmap(None, mapped + HUGE_PAGE, 0, flags, -1, 0))
         self.address = round_up(reserved, HUGE_PAGE)
         self.bytes = (ctypes.c_uint8 * mapped).from_address(self.address)
         weakref.finalize(self.bytes, libc.munmap, reserved, mapped + HUGE_PAGE).atexit = False
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | MAP_FIXED
         for number, each in enumerate(files):
             checked(libc.mmap(self.address + number * self.size, self.size, access, flags, each, 0))
         libc.madvise(self.address, mapped, mmap.MADV_DONTDUMP)

@@ -9,6 +9,7 @@ libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, cty
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
+MAP_FIXED, MAP_NORESERVE = 0x10, 0x4000
 _MFD_CLOEXEC = 1
 
 

@@ -12,6 +12,7 @@ from orchestrator.call_site import CallSite
 from orchestrator.launch.layouts import LaunchState
 from runtime import journal as layouts
 from runtime.board import MAX_SUBMISSION_BYTES, Board
+from runtime.libc import MAP_NORESERVE
 from runtime.limits import MAX_BUFFERS
 
 if TYPE_CHECKING:
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 
 _BYTES_PER_TASK = 1024  # on average; that is 17 tensors
 _SAMPLES_PER_TASK = 4
-_MAP_NORESERVE = 0x4000
 
 
 class Description(NamedTuple):
@@ -59,7 +59,7 @@ class Journal:
 
     def _reserve(self, field: str, item: Any, count: int) -> np.ndarray:
         dtype = np.dtype(item)
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
         part = self._parts[field] = np.frombuffer(
             mmap.mmap(-1, count * dtype.itemsize, flags), dtype
         )

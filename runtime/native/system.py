@@ -10,6 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from runtime.board import OUT_OF_MEMORY_STATUS
+from runtime.libc import MAP_NORESERVE
 from runtime.native.functions import external, native
 from runtime.native.pointers import (
     POINTER,
@@ -22,8 +23,7 @@ from runtime.native.pointers import (
 )
 from runtime.records import I32, I64, Record, record
 
-_MAP_NORESERVE = 0x4000
-_PRIVATE_PAGES = mmap_flags.MAP_PRIVATE | mmap_flags.MAP_ANONYMOUS | _MAP_NORESERVE
+_PRIVATE_PAGES = mmap_flags.MAP_PRIVATE | mmap_flags.MAP_ANONYMOUS | MAP_NORESERVE
 _READ_WRITE = mmap_flags.PROT_READ | mmap_flags.PROT_WRITE
 _WALL_CLOCK = time.CLOCK_MONOTONIC
 _CPU_CLOCK = time.CLOCK_THREAD_CPUTIME_ID
