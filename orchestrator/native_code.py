@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import subprocess
 import sys
 import time
 from typing import NamedTuple
 
 from runtime import disk_cache, logs, machine_code
-from runtime.errors import DeviceLostError
+from runtime.errors import DeviceLostError, UsageError
+from runtime.libc import memory_file
 from runtime.processes import PACKAGES_ROOT, start_module
 
 
@@ -46,6 +46,8 @@ _SOURCES = (
 
 @functools.cache
 def native_code() -> NativeCode:
+    if "t" in sys.abiflags:  # `enqueue` relies on the GIL, and on how objects are laid out with it
+        raise UsageError("config", "Ringside needs a standard Python, not a free-threaded build")
     files = (file for pattern in _SOURCES for file in PACKAGES_ROOT.glob(pattern))
     version = (disk_cache.sources_digest(files), machine_code.toolchain(), sys.version_info[:2])
     names = [disk_cache.key(module, version) for module in _MODULES]
@@ -63,18 +65,27 @@ def native_code() -> NativeCode:
 def _build() -> list[bytes]:
     log, started = logs.logger(), time.monotonic()
     log.info("compiling the runtime for this CPU, once", cache=str(disk_cache.folder()))
-    # The builder optimises the linked code itself, and must not inherit debugging switches.
-    options = {"NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "0", "NUMBA_DEBUGINFO": "0"}
     with contextlib.ExitStack() as stack:
+        # Not by stdout, where a library or a `sitecustomize` may print.
+        files = [stack.enter_context(open(memory_file("ringside-code"), "rb")) for _ in _MODULES]
         builders = []
-        for module in _MODULES:
+        for module, file in zip(_MODULES, files, strict=True):
             builder = start_module(
-                "runtime.native.build", module, env=options, stdout=subprocess.PIPE
+                "runtime.native", module, file.fileno(), pass_fds=[file.fileno()]
             )
             builders.append(stack.enter_context(builder))
             stack.callback(builder.kill)
-        objects = [builder.communicate()[0] for builder in builders]
-    if any(builder.returncode for builder in builders):
-        raise DeviceLostError("device-lost", "the runtime did not compile; see the output above")
+        for builder, file in zip(builders, files, strict=True):
+            if builder.wait():
+                raise _not_compiled(builder.returncode)
+            file.seek(0)
+        objects = [file.read() for file in files]
     log.info("compiled the runtime", seconds=round(time.monotonic() - started, 1))
     return objects
+
+
+def _not_compiled(status: int) -> DeviceLostError:
+    cause = "see the output above"
+    if status < 0:
+        cause = f"its compiler died of signal {-status}, perhaps for lack of memory"
+    return DeviceLostError("device-lost", f"the runtime did not compile; {cause}")

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import struct
 from collections.abc import Callable, Collection
 
@@ -12,7 +13,14 @@ import llvmlite.binding as llvm
 _ALWAYS_ALLOWED = {"memcpy", "memmove", "memset"}
 # The loader maps code and constants apart, and a 32-bit offset does not always reach.
 _CODE_MODEL = "large"
-_ELF_SYMBOL = struct.Struct("<IBBHQQ")
+ELF_SYMBOL = struct.Struct("<IBBHQQ")
+
+# llvmlite holds this lock during each call. Forked while another thread compiles, a child would
+# wait for it for ever.
+_lock = llvm.ffi.lib._lock._lock
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 @functools.cache
@@ -57,7 +65,7 @@ def _undefined_symbols(code: bytes) -> set[str]:
     names = sections[b".strtab"]
     return {
         names[start : names.index(0, start)].decode()
-        for start, _, _, section, _, _ in _ELF_SYMBOL.iter_unpack(sections[b".symtab"])
+        for start, _, _, section, _, _ in ELF_SYMBOL.iter_unpack(sections[b".symtab"])
         if start and not section
     }
 

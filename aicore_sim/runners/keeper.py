@@ -12,7 +12,8 @@ from functools import partial
 
 from aicore_sim.core.runner_records import EXITED, LOOK_SIGNAL, NOT_STARTED, SIGNALLED, Runners
 from runtime.board import CORES_PER_CLUSTER
-from runtime.global_memory import GlobalMemory, libc
+from runtime.global_memory import GlobalMemory
+from runtime.libc import libc
 from runtime.machine_code import LoadedObject
 
 _WATCH_SECONDS = 0.05

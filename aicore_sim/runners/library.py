@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from aicore_sim import abi
 from aicore_sim.core.runner_records import Image, Part
+from runtime.machine_code import ELF_SYMBOL
 
 ELF_IDENT = b"\x7fELF\x02\x01\x01"  # 64 bits, little-endian
 ELF_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
-ELF_SYMBOL = struct.Struct("<IBBHQQ")
 ET_DYN = 3
 MACHINE = {"x86_64": 62, "aarch64": 183}[platform.machine()]
 

@@ -10,7 +10,8 @@ from aicore_sim import abi
 from aicore_sim.core.runner_records import PROBLEM_BYTES, Image, Runner
 from aicore_sim.runners.symbols import library_of_addresses
 from runtime.board import CORES_PER_CLUSTER, Doorbell
-from runtime.global_memory import GlobalMemory, libc
+from runtime.global_memory import GlobalMemory
+from runtime.libc import libc, memory_file
 from runtime.machine_code import LoadedObject
 from runtime.records import fields
 
@@ -89,7 +90,7 @@ def _open_kernel(path: str, content: bytes) -> ctypes.CDLL:
 
 
 def _open(content: bytes, mode: int) -> ctypes.CDLL:
-    file = os.memfd_create("ringside-library")  # left open: the loader knows libraries by name
+    file = memory_file("ringside-library")  # left open: the loader knows libraries by name
     with open(file, "wb", closefd=False) as stream:
         stream.write(content)
     return ctypes.CDLL(f"/proc/{os.readlink('/proc/self')}/fd/{file}", mode)

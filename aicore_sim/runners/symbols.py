@@ -2,7 +2,8 @@
 
 import struct
 
-from aicore_sim.runners.library import ELF_HEADER, ELF_IDENT, ELF_SYMBOL, ET_DYN, MACHINE
+from aicore_sim.runners.library import ELF_HEADER, ELF_IDENT, ET_DYN, MACHINE
+from runtime.machine_code import ELF_SYMBOL
 
 _SEGMENT = struct.Struct("<IIQQQQQQ")
 _PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK = 1, 2, 0x6474E551

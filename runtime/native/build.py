@@ -1,8 +1,8 @@
-"""`python -m runtime.native.build MODULE`: write the module's object code to stdout."""
+"""Compiles a module's native functions, and links them into object code."""
 
 import importlib
+import operator
 import platform
-import sys
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -10,9 +10,24 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core.registry import cpu_target
+from numba.extending import lower_builtin
 
 from runtime import machine_code
 from runtime.native.functions import DEFINED, EXTERNAL_SYMBOLS, Function, c_type
+
+
+def _wrap_on_overflow(name: str) -> None:
+    """numba leaves signed overflow undefined, and hashes and 64-bit masks need it to wrap."""
+
+    def lower(context: Any, builder: Any, call: Any, args: Any) -> Any:
+        return getattr(builder, name)(*args)
+
+    for function in (getattr(operator, name), getattr(operator, f"i{name}")):
+        lower_builtin(function, types.int64, types.int64)(lower)
+
+
+for _name in ("add", "sub", "mul"):
+    _wrap_on_overflow(_name)
 
 
 def build(module_name: str, machine: llvm.TargetMachine) -> bytes:
@@ -42,11 +57,16 @@ def _compiled(function: Function) -> list[str]:
     dispatcher = numba.njit(
         signature, _nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
     )(function.python)
+    compiled = dispatcher.overloads[signature.args]
+    for name, found in compiled.type_annotation.typemap.items():
+        # A constant from 2**63 up is one, and numba makes a float of what may be it or an int64.
+        if types.unliteral(found) == types.uint64:
+            raise TypeError(f"`{name}` in {function.symbol} is a uint64; write it as an int64")
     context = cpu_target.target_context
     wrapper, builder = _start(function)
     if not function.may_inline:
         wrapper.attributes.add("noinline")
-    body = context.declare_function(wrapper.module, dispatcher.overloads[signature.args].fndesc)
+    body = context.declare_function(wrapper.module, compiled.fndesc)
     status, result = context.call_conv.call_function(
         builder, body, signature.return_type, signature.args, wrapper.args
     )
@@ -76,7 +96,3 @@ def _start(function: Function) -> tuple[Any, Any]:
     function_type = c_type(cpu_target.target_context, function.signature)
     definition = ir.Function(ir.Module(), function_type, function.symbol)
     return definition, ir.IRBuilder(definition.append_basic_block())
-
-
-if __name__ == "__main__":
-    sys.stdout.buffer.write(build(sys.argv[1], machine_code.target_machine(3)))

@@ -3,6 +3,9 @@
 Each call is a plain call of a symbol, and each function is compiled alone, so functions may come
 in any order. The builder links them and inlines afterwards, which is several times quicker than
 numba's way of optimising every callee again inside every caller.
+
+An `int` has 64 bits and wraps round. Dividing by zero gives zero, and a shift by 64 or more is
+undefined. Whatever would raise an exception ends the process with SIGILL or SIGTRAP.
 """
 
 import inspect

@@ -110,3 +110,13 @@ def test_each_build_at_one_path_keeps_its_own_code_and_variables(tmp_path, monke
     monkeypatch.chdir("/")
     with Device() as dev:
         assert [result_of(dev, kernel) for kernel in kernels] == [1, 2]
+
+
+def test_a_library_loads_in_a_python_without_memfd_create(library, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import os; del os.memfd_create")  # as in conda's
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    kernel = pl.native(library("idle", "void kernel_entry(int64_t *args) {}"), [pl.InOut])
+    with Device() as device:
+        x = device.zeros(1, np.int32)
+        device.submit(kernel, x)
+        assert x.item() == 0
