@@ -14,6 +14,7 @@ from typing import Any
 
 from runtime.errors import UsageError
 from runtime.limits import MAX_CLUSTERS, MAX_TASK_WINDOW, MAX_WORKERS
+from runtime.records import round_up
 
 PROFILES = Path(__file__).parent / "profiles"
 HEAP_UNIT = 1024
@@ -22,6 +23,7 @@ MAX_STACK_BYTES = 1 << 20
 MAX_FILE_BYTES = 1 << 20
 # A rank maps eight times its capacity, and the largest group must fit in 128 TiB of addresses.
 _MOST_DEFAULT_GM_BYTES = 128 << 30
+_CGROUP = Path("/sys/fs/cgroup")
 _ALIASES = {"a5sim": "a5", "a2a3sim": "a2a3"}
 
 
@@ -102,8 +104,9 @@ def load_settings(
 def _available_memory() -> int:
     """The machine's memory, or less if this process's container or limits allow less."""
     limits = [_MOST_DEFAULT_GM_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with contextlib.suppress(OSError, ValueError):  # with no limit, the file says "max"
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # of cgroup v2, and of v1
+        with contextlib.suppress(OSError, ValueError):  # with no limit, the file may say "max"
+            limits.append(int((_CGROUP / name).read_text()))
     for kind in (resource.RLIMIT_AS, resource.RLIMIT_FSIZE):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             limits.append(limit // 48)  # GM reserves 23 times its capacity, and needs company
@@ -185,7 +188,7 @@ def _whole(low: int, high: int, unit: int = 1) -> Rule:
 
 
 def _stack_size(value: Any) -> int:
-    return -(-_whole(0, MAX_STACK_BYTES)(value) // STACK_UNIT) * STACK_UNIT
+    return round_up(_whole(0, MAX_STACK_BYTES)(value), STACK_UNIT)
 
 
 def _one_of(*choices: str) -> Rule:

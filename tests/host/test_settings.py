@@ -3,6 +3,7 @@ import os
 import pytest
 
 from orchestrator import Device
+from runtime import settings as settings_module
 from runtime.settings import load_settings
 from tests.runtime.kernels import raises
 
@@ -74,3 +75,11 @@ def test_a_group_fits_in_the_address_space_of_a_large_machine(monkeypatch):
     monkeypatch.setattr(os, "sysconf", lambda name: pages.get(name) or real(name))
     with Device(workers=1) as device:
         assert len(device.group(5)) == 5
+
+
+@pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_gm_is_no_larger_than_a_container_allows(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(settings_module, "_CGROUP", tmp_path)
+    (tmp_path / "memory").mkdir()
+    (tmp_path / name).write_text(f"{300 << 20}\n")
+    assert load_settings().gm_bytes == 300 << 20
