@@ -144,7 +144,8 @@ class Device:
 
         Among the tasks of a manual scope nothing is inferred: only `after` orders them.
         """
-        return Scope(self._storage, caller(), manual)
+        frame = _getframe(1)  # `caller`, without its call
+        return Scope(self._storage, (frame.f_code, frame.f_lasti), manual)
 
     def record(self) -> "Recorder":
         """`with dev.record() as graph:` notes the block's tasks for `graph.replay()` to run."""
@@ -166,6 +167,12 @@ class Device:
             raise invalid_args(f"a group has 1 to {MAX_RANKS} ranks, not {ranks!r}")
         if self._connection.leader:
             raise invalid_args("this device is already part of a group; ask its rank 0")
+        for rank, peer in enumerate(self._peers[: ranks - 1], 1):
+            if peer.closed:
+                raise invalid_args(
+                    f"rank {rank} of this device's group has been closed, and a rank cannot be "
+                    "opened again. Open a new Device, and take its group."
+                )
         ids = ids_for_group(self.settings.id, ranks)
         for rank in range(1 + len(self._peers), ranks):
             peer = Device.__new__(Device)

@@ -35,7 +35,7 @@ class Printer:
         self._rings = [links[index].prints for index in range(connection.settings.workers)]
         for ring in self._rings:
             ring.offset = connection.place(b"", self._size + MAX_PRINT_BYTES)
-        self._load_acquire = host_code().function("load_acquire", 1)
+        self._load_acquire = connection.acquire
         self._store_release = host_code().function("store_release", 2)
         self._unshown: list[_Piece] = []
         self._dropped = 0
@@ -43,7 +43,7 @@ class Printer:
     def show(self, below: int) -> None:
         """Write out the prints of the tasks below this one, which must all be over."""
         for ring in self._rings:
-            self._unshown += self._take(ring)
+            self._take(ring)
         ready = [piece for piece in self._unshown if piece.task < below]
         if ready:
             self._unshown = [piece for piece in self._unshown if piece.task >= below]
@@ -60,17 +60,19 @@ class Printer:
             )
             self._dropped = dropped
 
-    def _take(self, ring: PrintRing) -> Iterator[_Piece]:
+    def _take(self, ring: PrintRing) -> None:
         memory, address, layout = self._memory, ctypes.addressof(ring), fields(PrintRing)
         position, written = ring.read, self._load_acquire(address + layout["written"].offset)
+        pieces = []  # kept apart until the end, or after Ctrl-C they would be taken twice
         while position < written:
             start = ring.offset + position % self._size
             record = Print.from_buffer_copy(memory.bytes, start)
             count = record.value_count
             words = struct.unpack_from(f"{count}q", memory.bytes, start + ctypes.sizeof(Print))
             text = formats.apply(ctypes.string_at(memory.address + record.string).decode(), words)
-            yield _Piece._make((*_ORDER(record), text))
+            pieces.append(_Piece._make((*_ORDER(record), text)))
             position += ctypes.sizeof(Print) + 8 * count
+        self._unshown += pieces
         self._store_release(address + layout["read"].offset, position)
 
 

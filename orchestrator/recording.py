@@ -10,6 +10,7 @@ import numpy as np
 from orchestrator.call_site import CallSite
 from orchestrator.connection import new_serial
 from orchestrator.graph import Argument, Graph
+from orchestrator.interrupts import Guarded, sure
 from orchestrator.launch.launcher import Launcher, Task, enqueue_function
 from orchestrator.launch.layouts import LaunchState
 from orchestrator.launch.variants import Command
@@ -23,7 +24,7 @@ from runtime.heap import RecordedHeap
 _HEADER_BYTES = ctypes.sizeof(Recording)
 
 
-class Recorder:
+class Recorder(Guarded):
     """The `with` block that fills a `Graph`. It is a scope too."""
 
     def __init__(
@@ -42,7 +43,7 @@ class Recorder:
         self._graph = Graph(transfers, storage, launcher, discarded)
         self._records = np.zeros(4 * MAX_SUBMISSION_BYTES, np.uint8)
         self._arguments: list[Argument] = []
-        self._task_count = 0
+        self._task_count, self.entered = 0, False
         self.state = state = LaunchState.from_buffer_copy(connection.state)
         state.serial, state.recording, state.ring_mask = new_serial(), True, -1
         state.submitted, state.submitted_bytes = 0, _HEADER_BYTES
@@ -50,15 +51,7 @@ class Recorder:
         self._enqueue = enqueue_function(state)
 
     def __enter__(self) -> Graph:
-        try:
-            self._begin()
-        except KeyboardInterrupt as interrupt:  # `with` will not call `__exit__`
-            if self._launcher.recording is self:
-                self.__exit__(type(interrupt), interrupt, None)
-            raise
-        return self._graph
-
-    def _begin(self) -> None:
+        self.entered = True
         with self._connection.lock:
             if self._launcher.recording or self._storage.innermost().manual:
                 raise invalid_args("`dev.record()` cannot be inside a recording or a manual scope")
@@ -68,12 +61,15 @@ class Recorder:
             self._launcher.recording = self
             self._storage.recorded = self._scope.recorded = self._heap
             self._connection.state.diverted = True
+        return self._graph
 
+    @sure
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._connection.state.diverted = False
-        self._launcher.recording = self._storage.recorded = None
+        if self._launcher.recording is self:
+            self._connection.state.diverted = False
+            self._launcher.recording = self._storage.recorded = None
         self._scope.__exit__(kind, error, traceback)
         if error is None:
             Recording.from_buffer(self._records.data).task_count = self.state.submitted
@@ -81,6 +77,7 @@ class Recorder:
                 self._records[: self.state.submitted_bytes], self._site
             )
             self._graph._complete(records, self._arguments, self._heap, self._task_count)
+        self.guard = None
 
     def write(self, call: tuple[Any, ...]) -> Task | None:
         self._storage.require_recorder()

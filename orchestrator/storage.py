@@ -12,6 +12,7 @@ import numpy as np
 
 from orchestrator.call_site import CallSite, source_of
 from orchestrator.connection import Connection
+from orchestrator.interrupts import Guarded, sure
 from orchestrator.spares import Spares
 from runtime.board import BUFFER_INDEX_BITS, Buffer
 from runtime.dtypes import dtype_code
@@ -31,7 +32,7 @@ _MANUAL_IDS = (1 << 32) - 1
 _serials = itertools.count(1)  # shared by all devices, so that a key also tells them apart
 
 
-class Scope:
+class Scope(Guarded):
     """`with dev.scope():` owns the temporaries that `dev.alloc` makes inside it."""
 
     __slots__ = (
@@ -42,7 +43,6 @@ class Scope:
     depth: int
     manual_id: int  # of the outermost manual scope around it, or 0. Native code reads it.
     recorded: RecordedHeap | None  # of the recording that it is part of
-    token: "Token[Scope]"
 
     def __init__(
         self, storage: "Storage | None", site: CallSite | None, manual: bool = False
@@ -50,25 +50,24 @@ class Scope:
         self._storage, self.site, self.manual = storage, site, manual
         self.blocks: list[Block] = []
         self.size = 0
-        self.ended = False
+        self.entered = self.ended = False
+        self.token: Token[Scope] | None = None
         self.outer: Scope | None = None
 
     def __enter__(self) -> None:
-        if self.outer or not self._storage:
+        if self.entered or not self._storage:
             raise invalid_args("a scope can be entered once; call `dev.scope()` again")
-        try:
-            self._storage.enter(self)
-        except KeyboardInterrupt:  # `with` will not call `__exit__`
-            self.ended, self.manual_id = True, 0
-            raise
+        self.entered = True
+        self._storage.enter(self)
 
+    @sure
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self.ended, self.manual_id = True, 0  # before any call, where Ctrl-C may strike
-        assert self._storage
-        storage, self._storage = self._storage, None  # a context may outlast the device
-        storage.leave(self)
+        self.ended, self.manual_id = True, 0
+        if self.outer and self._storage:
+            self._storage.leave(self)
+        self._storage = self.guard = None  # a context may outlast the device
 
 
 class Allocation:
@@ -164,22 +163,25 @@ class Storage:
             scope.token = self._entered.set(scope)
 
     def leave(self, scope: Scope) -> None:
-        if self._entered.get() is scope:
+        """After Ctrl-C, this is called again."""
+        if self._entered.get() is scope and scope.token:
             try:  # noqa: SIM105  (`suppress` would double the cost of a scope)
                 self._entered.reset(scope.token)
             except ValueError:  # it was entered in another context
                 pass
         with self._connection.lock:
             if scope.manual:
+                scope.manual = False
                 self._connection.state.open_manual_scopes -= 1
             if scope.blocks and self._connection.state.open:
                 for block in scope.blocks:
                     _revoke(self._buffers[block.buffer])
+                blocks, scope.blocks = scope.blocks, []
                 if scope.recorded:
-                    scope.recorded.give_back(scope.blocks)
+                    scope.recorded.give_back(blocks)
                 else:
                     submitted = self._connection.state.submitted
-                    self._heaps[scope.depth].add(scope.blocks, scope.size, submitted)
+                    self._heaps[scope.depth].add(blocks, scope.size, submitted)
             scope.recorded = None  # a temporary that outlives it must not keep a graph's memory
 
     def require_recorder(self) -> None:

@@ -180,3 +180,12 @@ with Device() as dev:
 os._exit(status)
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 7
+
+
+def test_a_group_is_refused_once_one_of_its_ranks_has_been_closed():
+    with Device() as device:
+        device.group(3)[2].close()
+        assert not any(rank.closed for rank in device.group(2))
+        for ranks in (3, 4, None):
+            with raises("invalid-args", "rank 2", "closed"):
+                device.group(ranks)

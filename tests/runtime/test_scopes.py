@@ -208,3 +208,51 @@ def test_ctrl_c_at_any_call_never_gives_memory_two_owners():
             if next(remaining) >= 0:
                 break
         assert moment > 50
+
+
+@pytest.mark.parametrize("kind", ["scope", "manual", "record"])
+def test_ctrl_c_at_any_call_never_leaves_a_block_open(kind):
+    def interrupt_at(remaining):
+        def profile(frame, event, _):
+            ours = frame.f_code.co_filename.endswith(("storage.py", "recording.py", "device.py"))
+            is_finaliser = frame.f_code.co_name == "__del__"
+            if ours and not is_finaliser and event in ("call", "c_return") and not next(remaining):
+                raise KeyboardInterrupt
+
+        return profile
+
+    def use_block(made):
+        with device.record() if kind == "record" else device.scope(manual=kind == "manual"):
+            made.append(device.alloc(8))
+
+    with Device() as device:
+        x, tracebacks = device.zeros(8), []
+        for moment in itertools.count():
+            remaining, made = itertools.count(moment, -1), []
+            sys.setprofile(interrupt_at(remaining))
+            try:
+                use_block(made)
+            except KeyboardInterrupt as interrupt:
+                tracebacks.append(interrupt)  # as a notebook keeps it
+            sys.setprofile(None)
+            assert device.statistics().scope_depth == 0
+            assert device._connection.state.open_manual_scopes == 0
+            device.submit(increment, x)
+            assert x[0].item() == moment + 1
+            for temporary in made:
+                with raises("use-after-scope"):
+                    device.submit(fill, temporary, 1.0)
+            if next(remaining) >= 0:
+                break
+        assert len(tracebacks) == moment > 15
+
+
+def test_a_scope_works_in_an_exit_stack(device):
+    with contextlib.ExitStack() as stack:
+        scope = device.scope()
+        assert hasattr(scope, "__exit__")
+        stack.enter_context(scope)
+        with raises("invalid-args", "entered once"), scope:
+            pass
+        assert device.statistics().scope_depth == 1
+    assert device.statistics().scope_depth == 0
