@@ -31,7 +31,7 @@ def describe_activity(diagnosis: "Diagnosis") -> list[str]:
     connection = diagnosis.connection
     if not connection.state.open:
         return []
-    with connection.snapshot_lock:
+    with connection.question_lock:
         if _ask_for_snapshot(diagnosis):
             return describe_snapshot(diagnosis, connection.board.on_request)
     left = connection.state.submitted - connection.retired()

@@ -68,7 +68,7 @@ class Connection:
         self.failures: list[Failure] = []  # in the order that the AICPU numbered them
         self.printer: Printer | None = None  # once a kernel that prints is loaded
         self.journal: Journal | None = None  # for a trace, or for the summary of `run`
-        self.snapshot_lock = threading.RLock()
+        self.question_lock = threading.RLock()  # the AICPU has one place for each kind of answer
         self._closed_because = "the device is closed"
         # Twice the capacity, so that gaps between buffers do not make a device look full.
         arena_bytes = round_up(2 * settings.gm_bytes, HUGE_PAGE) + _CODE_BYTES

@@ -30,7 +30,7 @@ from runtime.board import (
 )
 from runtime.errors import TaskError
 from runtime.limits import FAULT_VALUES
-from runtime.shadow_states import FAILURE_MARKS, FIRST_FAILURE_MARK
+from runtime.shadow_states import FIRST_FAILURE_MARK
 
 
 class Diagnosis:
@@ -67,10 +67,8 @@ class Diagnosis:
     def lost_data(self, mark: int, site: CallSite) -> TaskError:
         """The error for reading an element that carries this failure mark."""
         self.connection.collect_failures()
-        last = len(self.connection.failures) - 1
-        # Marks go round, so this is the latest failure that had this one.
-        number = last - (last - (mark - FIRST_FAILURE_MARK)) % FAILURE_MARKS
-        return self._error(number, "\n" + source_of(site).quoted("its lost results were read at"))
+        read_at = source_of(site).quoted("its lost results were read at")
+        return self._error(mark - FIRST_FAILURE_MARK, "\n" + read_at)
 
     def running(self) -> list[str]:
         """What each busy core is doing at this moment."""

@@ -20,7 +20,7 @@ from runtime.dtypes import DTYPE_CODES, as_dtype
 from runtime.errors import UsageError, invalid_args
 from runtime.global_memory import EAGER_BYTES
 from runtime.limits import MAX_ELEMENTS, MAX_RANK
-from runtime.shadow_states import UNWRITTEN, WRITTEN
+from runtime.shadow_states import UNWRITTEN, WIDE_MARK, WRITTEN
 
 
 class Transfers:
@@ -114,6 +114,10 @@ class Transfers:
         shadow = self._shadow(tensor)
         if shadow is not None and shadow.size:
             highest = int(shadow.max())
+            while highest == WIDE_MARK:
+                if mark := self._launcher.find_mark(tensor, site):
+                    raise self._diagnosis.lost_data(mark, site)
+                highest = int(shadow.max()) if self._shadow(tensor) is not None else WRITTEN
             if highest > WRITTEN:
                 raise self._diagnosis.lost_data(highest, site)
             if shadow.min() == UNWRITTEN and self.connection.settings.checks == "all":

@@ -360,6 +360,7 @@ class Board(Record):
     lost: Shared
     # The host asks for `on_request` by setting this to `submitted` + 1, and the AICPU clears it.
     snapshot_wanted: Shared
+    found_mark: I64  # the answer to the last HOST_ACCESS that asked for one
     run_count: Annotated[Shared, OWN_LINE]  # those past the limit too
     # The host's side of the submission ring.
     submitted: Annotated[Shared, OWN_LINE]

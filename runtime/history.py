@@ -122,7 +122,7 @@ class Race(Record):
     dtype: I64
     published: I64  # until then, one that comes first in the program may take its place
     sides: Annotated[Array[Side], Inline(2)]  # in the order of rank, task and block
-    marks: Annotated[Array[U8], Inline(MAX_RANKS)]  # its failure mark on each rank, or 0
+    marks: Annotated[Array[U32], Inline(MAX_RANKS)]  # its failure mark on each rank, or 0
 
 
 @record

@@ -2,6 +2,8 @@
 
 UNWRITTEN = 0
 WRITTEN = 1
-# From here up, a task that should have written the element failed, and the byte says which.
+# From here up, a task that should have written the element failed. The failure's *mark* is its
+# number plus this.
 FIRST_FAILURE_MARK = 2
-FAILURE_MARKS = 256 - FIRST_FAILURE_MARK
+# Stands for this mark and all higher ones, which only the AICPU can tell apart.
+WIDE_MARK = 255

@@ -18,7 +18,7 @@ from runtime.native.system import (
     reserve_pages,
     wall_ns,
 )
-from runtime.native.waiting import FOREVER, SPIN_NS, Patience, found_work, rest, ring
+from runtime.native.waiting import LONG_SLEEP_NS, SPIN_NS, Patience, found_work, rest, ring
 from runtime.records import I32, I64, Array, Inline, Record, record
 
 _SIG_DFL = 0
@@ -84,7 +84,7 @@ def runner_serve(place: int) -> None:
     patience = at(Patience, allocate(size_of(Patience)))
     while True:
         if not seat.busy:
-            rest(patience, seat.bell, SPIN_NS, FOREVER)
+            rest(patience, seat.bell, SPIN_NS, LONG_SLEEP_NS)
             continue
         found_work(patience)
         if not entries[runner.callable]:

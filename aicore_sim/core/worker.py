@@ -53,7 +53,7 @@ from runtime.native.system import (
     wall_ns,
 )
 from runtime.native.waiting import (
-    FOREVER,
+    LONG_SLEEP_NS,
     SPIN_NS,
     Patience,
     found_work,
@@ -79,7 +79,7 @@ def worker_main(board: Board, index: int, entries: Array[I64], load: int) -> Non
     worker.bell = worker_bell(board, board.rank, index)
     patience = at(Patience, allocate(size_of(Patience)))
     while link.recoveries != link.deaths:
-        rest(patience, worker.bell, 0, FOREVER)
+        rest(patience, worker.bell, 0, LONG_SLEEP_NS)
     worker.epoch, worker.taken, worker.reported = link.epoch, link.taken, link.reported
     worker.last_tick_ns = cpu_ns()
     words_at(process_word())[0] = address_of(worker)
@@ -90,7 +90,7 @@ def worker_main(board: Board, index: int, entries: Array[I64], load: int) -> Non
         if busy:
             found_work(patience)
         else:
-            rest(patience, worker.bell, SPIN_NS, FOREVER)
+            rest(patience, worker.bell, SPIN_NS, LONG_SLEEP_NS)
 
 
 @native

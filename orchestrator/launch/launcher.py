@@ -183,6 +183,14 @@ class Launcher:
     def await_grant(self, access: Task) -> None:
         self._connection.wait_until((access & _TASK_ID_MASK) + 1, access=access & _TASK_ID_MASK)
 
+    def find_mark(self, tensor: Tensor, site: CallSite) -> int:
+        """A failure mark on the view, in full; 0 if another thread has since overwritten it."""
+        with self._connection.question_lock:
+            if not (task := self.command(Command.FIND_MARK, tensor, 0, site=site)):
+                self.await_access(tensor, Command.HOST_READ, site)  # which says why it is unusable
+            self.await_grant(task)
+            return self._connection.board.found_mark
+
     def site_of(self, code: int, instruction: int) -> SourceLine:
         return source_of((self._site_codes[code], instruction))
 

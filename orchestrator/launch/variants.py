@@ -46,7 +46,7 @@ _SCALAR_KINDS = {"int": INT, "float": FLOAT, "bool": BOOL, "number": NUMBER}
 class Command(enum.Enum):
     """Stands in for a kernel, in a submission that the AICPU carries out itself."""
 
-    HOST_READ, HOST_WRITE, HOST_WAITED, REPLAY, RENEW, DISCARD = range(6)
+    HOST_READ, HOST_WRITE, HOST_WAITED, FIND_MARK, REPLAY, RENEW, DISCARD = range(7)
 
     __hash__ = object.__hash__  # Enum's is Python code, which `enqueue` must not run
 
@@ -56,6 +56,7 @@ _COMMANDS: dict[Command, tuple[int, tuple[int, ...], int]] = {
     Command.HOST_READ: (HOST_ACCESS, (READS,), 0),
     Command.HOST_WRITE: (HOST_ACCESS, (WRITES,), 0),
     Command.HOST_WAITED: (HOST_ACCESS, (), 0),
+    Command.FIND_MARK: (HOST_ACCESS, (READS,), 1),
     Command.REPLAY: (REPLAY, (), 1),
     Command.RENEW: (RENEW, (WRITES,), 2),
     Command.DISCARD: (DISCARD, (WRITES,), 0),

@@ -1,10 +1,12 @@
 """Nodes that need no core: joins, cancelled or skipped tasks, and commands to the AICPU itself.
 
-HOST_ACCESS lets the host read or write a view. REPLAY runs a recording, RENEW prepares one of its
-temporaries, and DISCARD drops what was inferred for it.
+HOST_ACCESS lets the host read or write a view, and with a scalar asks for a failure mark on it.
+REPLAY runs a recording, RENEW prepares one of its temporaries, and DISCARD drops what was inferred
+for it.
 """
 
 from runtime.aicpu.completion import finish
+from runtime.aicpu.failures import mark_on_inputs
 from runtime.aicpu.graph import leave_queue
 from runtime.aicpu.replay import discard_graph, start_replay
 from runtime.aicpu.state import Aicpu
@@ -44,6 +46,8 @@ def run_settled(cpu: Aicpu) -> None:
             continue
         if command == HOST_ACCESS:
             before_host_access(cpu, node)
+            if submission.scalar_count:
+                board.found_mark = mark_on_inputs(cpu, submission)
             board.grants[submission.id % board.task_window].through = submission.id + 1
             ring(board.host_bell)
         elif command == RENEW:

@@ -11,17 +11,25 @@ from runtime.board import (
     FAILURE_SLOTS,
     READS,
     WRITES,
-    Board,
     Failure,
     Fault,
     Submission,
     TensorArgument,
 )
 from runtime.native.functions import native
-from runtime.native.pointers import NULL, address_of, at, bytes_at, copy_record, on_stack, size_of
+from runtime.native.pointers import (
+    NULL,
+    address_of,
+    at,
+    bytes_at,
+    copy_record,
+    on_stack,
+    size_of,
+    uint32s_at,
+)
 from runtime.native.submissions import shadow_of, tensors_of
 from runtime.native.system import allocate, free, memset
-from runtime.shadow_states import FAILURE_MARKS, FIRST_FAILURE_MARK, WRITTEN
+from runtime.shadow_states import FIRST_FAILURE_MARK, WIDE_MARK, WRITTEN
 
 
 @native
@@ -52,20 +60,34 @@ def publish(cpu: Aicpu, failure: Failure) -> int:
     number = board.failure_count
     copy_record(board.failures[number % FAILURE_SLOTS], failure)
     board.failure_count = number + 1
-    return FIRST_FAILURE_MARK + number % FAILURE_MARKS
+    return FIRST_FAILURE_MARK + number
 
 
 @native
-def mark_tensor(board: Board, tensor: TensorArgument, mark: int) -> None:
-    region = on_stack(Region)
+def mark_tensor(cpu: Aicpu, tensor: TensorArgument, mark: int) -> None:
+    board, region = cpu.board, on_stack(Region)
     if describe(region, tensor):
         buffer = board.buffers[tensor.buffer]
         shadow = shadow_of(board, buffer)
         if not (buffer.tracked or buffer.marked):
             memset(shadow, WRITTEN, buffer.elements)
+        wide = cpu.wide_marks[tensor.buffer]
+        if mark >= WIDE_MARK and wide.elements != buffer.elements:
+            free(address_of(wide.marks))  # of an earlier buffer with this index
+            wide.elements, wide.marks = buffer.elements, uint32s_at(allocate(4 * buffer.elements))
         for run in range(_run_count(region)):
-            memset(shadow + _run_start(region, run), mark, region.width)
+            start = _run_start(region, run)
+            memset(shadow + start, min(mark, WIDE_MARK), region.width)
+            for element in range(start, start + region.width if mark >= WIDE_MARK else 0):
+                wide.marks[element] = mark
         buffer.marked = True
+
+
+@native
+def mark_of_element(cpu: Aicpu, buffer: int, element: int) -> int:
+    """Or the element's other state, if it is not lost."""
+    state = bytes_at(shadow_of(cpu.board, cpu.board.buffers[buffer]))[element]
+    return cpu.wide_marks[buffer].marks[element] if state == WIDE_MARK else state
 
 
 @native
@@ -74,7 +96,7 @@ def leave_marks(cpu: Aicpu, node: Node) -> None:
     for index in range(submission.tensor_count):
         tensor = tensors_of(submission)[index]
         if tensor.access & WRITES:
-            mark_tensor(cpu.board, tensor, node.mark)
+            mark_tensor(cpu, tensor, node.mark)
     page = _page_of(cpu, node.task)
     if not page:
         page = at(MarkPage, allocate(size_of(MarkPage)))
@@ -94,7 +116,7 @@ def mark_of_task(cpu: Aicpu, task: int) -> int:
 
 @native
 def reads_marked_buffer(cpu: Aicpu, submission: Submission) -> bool:
-    if cpu.mark_pages:
+    if cpu.board.failure_count:
         for index in range(submission.tensor_count):
             tensor = tensors_of(submission)[index]
             if tensor.access & READS and cpu.board.buffers[tensor.buffer].marked:
@@ -111,10 +133,12 @@ def mark_on_inputs(cpu: Aicpu, submission: Submission) -> int:
         buffer = cpu.board.buffers[tensor.buffer]
         if tensor.access & READS and buffer.marked and describe(region, tensor):
             for run in range(_run_count(region)):
-                shadow = bytes_at(shadow_of(cpu.board, buffer) + _run_start(region, run))
-                highest = 0
+                start = _run_start(region, run)
+                shadow, highest = bytes_at(shadow_of(cpu.board, buffer) + start), 0
                 for element in range(region.width):
                     highest = max(highest, shadow[element])
+                for element in range(start, start + region.width if highest == WIDE_MARK else 0):
+                    highest = max(highest, mark_of_element(cpu, tensor.buffer, element))
                 if highest >= FIRST_FAILURE_MARK:
                     return highest
     return 0

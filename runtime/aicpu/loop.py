@@ -8,14 +8,22 @@ from runtime.aicpu.dispatch import dispatch
 from runtime.aicpu.ordering import admit
 from runtime.aicpu.reports import hear_from
 from runtime.aicpu.snapshots import take_snapshot
-from runtime.aicpu.state import Aicpu, Bucket, Grids, Node
+from runtime.aicpu.state import Aicpu, Bucket, Grids, Node, WideMarks
 from runtime.aicpu.watching import start_watching
 from runtime.board import Board, Submission
 from runtime.limits import MAX_BUFFERS
 from runtime.native.functions import export, native
 from runtime.native.pointers import address_of, array_at, at, size_of
 from runtime.native.system import allocate, ceil_log2, reserve_pages
-from runtime.native.waiting import FOREVER, SPIN_NS, Patience, found_work, rest, ring, worker_bell
+from runtime.native.waiting import (
+    LONG_SLEEP_NS,
+    SPIN_NS,
+    Patience,
+    found_work,
+    rest,
+    ring,
+    worker_bell,
+)
 
 _BATCH = 256  # submissions accepted before the workers are looked after again
 
@@ -40,7 +48,7 @@ def aicpu_main(board: Board) -> None:
         if busy:
             found_work(patience)
         else:
-            rest(patience, board.aicpu_bell, _spin_ns(cpu), FOREVER)
+            rest(patience, board.aicpu_bell, _spin_ns(cpu), LONG_SLEEP_NS)
 
 
 @export
@@ -65,6 +73,7 @@ def _start(board: Board) -> Aicpu:
     window_shift = ceil_log2(board.task_window)
     cpu.tasks.grids = array_at(Grids, reserve_pages(size_of(Grids) * MAX_BUFFERS))
     cpu.recording_grids = array_at(Grids, reserve_pages(size_of(Grids) * MAX_BUFFERS))
+    cpu.wide_marks = array_at(WideMarks, reserve_pages(size_of(WideMarks) * MAX_BUFFERS))
     cpu.tasks.node_mask = (1 << window_shift) - 1
     cpu.tasks.nodes = array_at(Node, reserve_pages(size_of(Node) << window_shift))
     cpu.bucket_shift = max(window_shift + 2, 10)

@@ -1,12 +1,12 @@
 """Judging a task's `when`."""
 
-from runtime.aicpu.failures import note_fault
+from runtime.aicpu.failures import mark_of_element, note_fault
 from runtime.aicpu.state import Aicpu, Node
 from runtime.board import NO_SITE, UNWRITTEN_PREDICATE, Fault
 from runtime.dtypes import DTYPE_CODES
 from runtime.native.functions import native
 from runtime.native.pointers import address_of, bytes_at, on_stack
-from runtime.native.submissions import shadow_of, tensors_of
+from runtime.native.submissions import tensors_of
 from runtime.shadow_states import UNWRITTEN, WRITTEN
 
 _FLOATS = sum(1 << code for name, code in DTYPE_CODES.items() if "float" in name)
@@ -20,7 +20,7 @@ def predicate_holds(cpu: Aicpu, node: Node) -> bool:
     predicate = tensors_of(submission)[submission.tensor_count - 1]
     buffer = board.buffers[predicate.buffer]
     if buffer.tracked or buffer.marked:
-        state = bytes_at(shadow_of(board, buffer))[predicate.origin]
+        state = mark_of_element(cpu, predicate.buffer, predicate.origin)
         if state == UNWRITTEN:
             fault = on_stack(Fault)
             fault.cause, fault.block, fault.site = UNWRITTEN_PREDICATE, 0, NO_SITE

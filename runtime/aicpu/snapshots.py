@@ -1,8 +1,8 @@
 """Telling the host what every unfinished task is doing, which only the AICPU knows."""
 
-from runtime.aicpu.graph import task_node
+from runtime.aicpu.graph import leave_queue, push_back, task_node
 from runtime.aicpu.hindsight import find_reason
-from runtime.aicpu.state import Aicpu, Graph, Node
+from runtime.aicpu.state import Aicpu, Edge, Graph, Node, Queue
 from runtime.board import (
     CORES_PER_CLUSTER,
     REPLAY,
@@ -14,7 +14,7 @@ from runtime.board import (
 )
 from runtime.journal import AFTER, NO_ARGUMENT, Dependency
 from runtime.native.functions import native
-from runtime.native.pointers import address_of, at, copy_record, on_stack, size_of
+from runtime.native.pointers import NULL, address_of, at, copy_record, on_stack, size_of
 from runtime.native.submissions import binding_of
 from runtime.native.system import memset
 
@@ -46,7 +46,7 @@ def take_snapshot(cpu: Aicpu, snapshot: Snapshot) -> None:
 @native
 def _running_graph(cpu: Aicpu, node: Node) -> Graph:
     if node.done or not node.issued or node.submission.callable != REPLAY:
-        return at(Graph, 0)
+        return NULL
     offset = binding_of(cpu.board, node.submission).recording
     return at(Graph, at(Recording, address_of(cpu.board) + offset).graph)
 
@@ -65,36 +65,40 @@ def _add(cpu: Aicpu, snapshot: Snapshot, node: Node, unfinished: bool) -> None:
 
 
 @native
-def _tell_consumers(cpu: Aicpu, snapshot: Snapshot, node: Node, slot: int, first: int) -> None:
-    if slot < snapshot.task_count and snapshot.tasks[slot].offset:
-        _follow_edges(cpu, snapshot, node, node, slot, first)
+def _tell_consumers(cpu: Aicpu, snapshot: Snapshot, producer: Node, slot: int, first: int) -> None:
+    """A consumer's slot is `first` more than its id."""
+    if slot >= snapshot.task_count or not snapshot.tasks[slot].offset:
+        return
+    joins = on_stack(Queue)  # their chains can be too long to recurse along
+    joins.first = joins.last = NULL
+    via = producer
+    while via:
+        edge = via.first_edge
+        while edge:
+            consumer = edge.consumer
+            if not consumer.submission:
+                if consumer.task != cpu.snapshots:  # a join has no other use for that field
+                    consumer.task = cpu.snapshots
+                    push_back(joins, consumer)  # it is in no other queue, as it still waits
+            elif first + consumer.submission.id < snapshot.task_count:
+                state = snapshot.tasks[first + consumer.submission.id]
+                _add_producer(cpu, state, producer, slot, edge)
+                state.awaits_group |= via != producer
+            edge = edge.next
+        via = joins.first
+        if via:
+            leave_queue(via)
 
 
 @native
-def _follow_edges(
-    cpu: Aicpu, snapshot: Snapshot, via: Node, producer: Node, slot: int, first: int
-) -> None:
-    """A consumer's slot is `first` more than its id."""
-    edge = via.first_edge
-    while edge:
-        consumer = edge.consumer
-        if not consumer.submission:
-            if consumer.task != cpu.snapshots:  # a join has no other use for that field
-                consumer.task = cpu.snapshots
-                _follow_edges(cpu, snapshot, consumer, producer, slot, first)
-        elif first + consumer.submission.id < snapshot.task_count:
-            state = snapshot.tasks[first + consumer.submission.id]
-            if state.producer_count < SNAPSHOT_PRODUCERS:
-                awaited = state.producers[state.producer_count]
-                awaited.slot, awaited.argument = slot, NO_ARGUMENT
-                awaited.kind = AFTER if edge.explicit else NO_ARGUMENT
-                found = on_stack(Dependency)
-                for argument in range(0 if edge.explicit else consumer.submission.tensor_count):
-                    if find_reason(
-                        cpu.board, producer.submission, consumer.submission, argument, found
-                    ):
-                        awaited.kind, awaited.argument = found.kind, argument
-                        break
-            state.producer_count += 1
-            state.awaits_group |= via != producer
-        edge = edge.next
+def _add_producer(cpu: Aicpu, state: TaskState, producer: Node, slot: int, edge: Edge) -> None:
+    if state.producer_count < SNAPSHOT_PRODUCERS:
+        awaited, consumer = state.producers[state.producer_count], edge.consumer.submission
+        awaited.slot, awaited.argument = slot, NO_ARGUMENT
+        awaited.kind = AFTER if edge.explicit else NO_ARGUMENT
+        found = on_stack(Dependency)
+        for argument in range(0 if edge.explicit else consumer.tensor_count):
+            if find_reason(cpu.board, producer.submission, consumer, argument, found):
+                awaited.kind, awaited.argument = found.kind, argument
+                break
+    state.producer_count += 1

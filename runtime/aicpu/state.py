@@ -16,7 +16,7 @@ from runtime.limits import MAX_CALLABLES, MAX_CLUSTERS, MAX_RANK, MAX_WORKERS
 from runtime.native.functions import native
 from runtime.native.pointers import words_at
 from runtime.native.system import allocate
-from runtime.records import I32, I64, U8, Array, Inline, Record, record
+from runtime.records import I32, I64, U8, U32, Array, Inline, Record, record
 
 MARK_PAGE_TASKS = 4096
 LAST_EVENTS = EVENTS
@@ -72,10 +72,10 @@ class Node(Record):
     leads_on: I32  # the worker where its consumers may queue behind it, or -1
     next_block: I32
     unfinished_runs: I32  # one for each core of each block
+    mark: U32  # it failed or was cancelled, and this is the failure mark
     core_type: U8
     issued: U8  # a core has been given a block of it
     done: U8
-    mark: U8  # it failed or was cancelled, and this is the failure mark
 
 
 @record
@@ -191,7 +191,15 @@ class MarkPage(Record):
 
     next: "MarkPage"
     number: I64
-    marks: Annotated[Array[U8], Inline(MARK_PAGE_TASKS)]
+    marks: Annotated[Array[U32], Inline(MARK_PAGE_TASKS)]
+
+
+@record
+class WideMarks(Record):
+    """The mark of each of a buffer's elements whose shadow byte is WIDE_MARK."""
+
+    elements: I64
+    marks: Array[U32]
 
 
 @record
@@ -296,6 +304,7 @@ class Aicpu(Record):
     exact_work: I64  # how much searching that may still take
     snapshots: I64
     mark_pages: MarkPage
+    wide_marks: Array[WideMarks]  # for each buffer
     edge_count: I64
     ready: Annotated[Array[Queue], Inline(3)]  # for each core type
     settled: Annotated[Queue, Inline()]  # nodes that are over, and whose consumers are not yet told

@@ -8,7 +8,6 @@ waited for them all, every task passes on the events that it follows (`lineage`)
 from runtime.aicpu.failures import mark_tensor, publish
 from runtime.aicpu.graph import task_node
 from runtime.aicpu.lineage import announce, bequeath, inherit, may_race, oldest_scope
-from runtime.aicpu.ordering import binding_of, slots_of
 from runtime.aicpu.state import OUTPUTS, SCOPE_FLOORS, Aicpu, Legacies, Node
 from runtime.board import (
     DEADLOCKED,
@@ -36,7 +35,7 @@ from runtime.history import (
 from runtime.limits import MAX_BUFFERS
 from runtime.native.functions import native
 from runtime.native.pointers import NULL, address_of, array_at, copy_record, on_stack, size_of
-from runtime.native.submissions import is_covered, tensors_of
+from runtime.native.submissions import binding_of, is_covered, slots_of, tensors_of
 from runtime.native.system import free, getpid, reserve_pages
 from runtime.races.events import (
     history_of,
@@ -338,4 +337,4 @@ def _mark_late_losses(cpu: Aicpu) -> None:
         if race:
             output.event, mark = 0, _mark_of(cpu, race)
             if 0 < output.key == board.buffers[output.tensor.buffer].key:
-                mark_tensor(board, output.tensor, mark)
+                mark_tensor(cpu, output.tensor, mark)

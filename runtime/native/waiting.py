@@ -27,7 +27,9 @@ _EVERY_WAITER = (1 << 31) - 1
 _ARMED = 1
 
 SPIN_NS = 100_000
-FOREVER = 0
+# No sleep is for ever: a process that is killed just as it disarms a bell never wakes the sleeper,
+# and then nobody else would.
+LONG_SLEEP_NS = 500_000_000
 # A yield that takes this long gave the CPU to a busy process for a whole time slice. A sleeper
 # would have been woken ahead of that process, so spinning stops for a while.
 _CROWDED_NS = 1_000_000
@@ -70,11 +72,11 @@ def found_work(patience: Patience) -> None:
 
 @native
 def rest(patience: Patience, bell: Doorbell, spin_ns: int, sleep_ns: int) -> bool:
-    """Take one step towards sleep. Returns whether this step slept (under a second, or FOREVER)."""
+    """Take one step towards sleep. Returns whether this step slept (for under a second)."""
     if patience.ticket:
         limit = on_stack(Timespec)
         limit.seconds, limit.nanoseconds = 0, sleep_ns
-        timeout = address_of(limit) if sleep_ns != FOREVER else 0
+        timeout = address_of(limit)
         bell.slept_on = patience.ticket
         syscall(_SYS_FUTEX, address_of(bell), _FUTEX_WAIT, patience.ticket & 0xFFFFFFFF, timeout)
         patience.ticket = 0

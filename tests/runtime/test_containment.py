@@ -207,3 +207,46 @@ def test_a_killed_aicpu_or_supervisor_is_device_lost(victim):
             call()
     device.close()
     wait_for(lambda: all(map(is_gone, processes)))
+
+
+def test_each_lost_element_shows_its_own_error_however_many_tasks_have_failed():
+    @pl.kernel
+    def poke(x: pl.Out, index: int):
+        x[index] = 1
+
+    def lose(view, number):
+        return dev.submit(poke, view, 1000 + number)
+
+    with Device() as dev:
+        lost, copied, followed, skipped = (dev.zeros((600, 64), "int8") for _ in range(4))
+        tasks = [lose(row, number) for number, row in enumerate(lost)]
+        for number in (0, 252, 253, 254, 300, 599):
+            dev.submit(copy, lost[number], copied[number])
+            dev.submit(poke, followed[number], 0, after=tasks[number])
+            dev.submit(poke, skipped[number], 0, when=lost[number, :1])
+            for tensor in (lost, copied, followed, skipped):
+                with raises("out-of-bounds", str(1000 + number)):
+                    tensor[number].numpy()
+        dev.submit(poke, lost[300, :1], 0)
+        assert lost[300, 0].item() == 1
+        del lost, tensor
+        for size in (1 << 20, 64):  # other buffers take its index
+            lose(again := dev.zeros(size, "int8"), 1 << 20)
+            with raises("out-of-bounds", str(1000 + (1 << 20))):
+                again[-1].item()
+            del again
+        dev.close()
+
+
+def test_a_process_that_is_killed_just_as_it_rings_leaves_nobody_asleep(dev):
+    x = dev.zeros(8)
+    board = dev._connection.board
+    for bell in (board.aicpu_bell, board.worker_bells[0], board.worker_bells[1]):
+        wait_for(lambda bell=bell: bell.state % 2 and bell.state == bell.slept_on)
+    statistics = dev.statistics()
+    for pid in (statistics.aicpu_pid, *statistics.worker_pids):
+        wait_for(lambda pid=pid: psutil.Process(pid).status() == psutil.STATUS_SLEEPING)
+    for bell in (board.aicpu_bell, board.worker_bells[0], board.worker_bells[1]):
+        bell.state += 1  # disarmed, as by `ring`, but with no system call to follow
+    dev.submit(increment, x)
+    wait_for(lambda: dev.statistics().unretired == 0)

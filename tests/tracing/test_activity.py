@@ -119,3 +119,14 @@ def test_a_log_gets_no_progress_bar(start):
     output, errors = start(HELD.format(wait="time.sleep(1.6)")).communicate(timeout=60)
     assert "passed" in output
     assert "%" not in output + errors and "\x1b" not in output + errors
+
+
+def test_activity_is_described_with_a_very_long_chain_of_readers():
+    readers = 600_000
+    with Device(task_window=1 << 20) as dev:
+        gate, x, y = Gate(dev), dev.empty(8), dev.empty((readers, 8))
+        dev.submit(gated_fill, gate.tensor, x, 1.0)
+        for row in y:
+            dev.submit(copy, x, row)
+        wait_for(lambda: "more tasks wait" in dev.activity()[-1])
+        dev.close()
