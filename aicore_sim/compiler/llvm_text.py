@@ -195,6 +195,7 @@ class Function:
         self._entry = [f"define {signature} nounwind {attribute} {{"]
         self._lines: list[str] = []
         self._numbers = itertools.count()
+        self._loop_depth = self._outer_loops = 0
 
     def text(self) -> str:
         return "\n".join([*self._entry, *self._lines, "}"])
@@ -340,10 +341,18 @@ class Function:
             yield first
             return
         counter, body = self.variable(first), self.label()
-        with self.when(first < stop):
+        enters = first < stop
+        self._outer_loops += not self._loop_depth
+        if not self._loop_depth and self._outer_loops % 8 == 0:
+            # LLVM reasons about a loop from every earlier one, back to where paths last met. Over
+            # many tile operations that takes cubic time, so keep a branch that it cannot fold.
+            enters = self.call("llvm.expect.i1", [enters, self.constant(1, BOOL)], BOOL)
+        with self.when(enters):
             self.begin(body)
             index = counter.get()
+            self._loop_depth += 1
             yield index
+            self._loop_depth -= 1
             following = index + step
             counter.set(following)
             self.jump_if(following < stop, body)
