@@ -20,7 +20,8 @@ from runtime.settings import Settings
 
 _CORE_REMEDIES = {
     "aic": "needs a vector core. A cube kernel only loads, transposes, fills, multiplies and "
-    "stores: move this step to a `@pl.kernel` of its own.",
+    "stores: add up products with `pl.matmul(a, b, acc=total)`, and move other steps to a "
+    "`@pl.kernel` of their own.",
     "aiv": 'needs a cube core. Mark the kernel `@pl.kernel(core="aic")`.',
 }
 _MAX_FOLDED_BITS = 4096
@@ -266,7 +267,10 @@ class Builder:
 
     def index(self, x: Any, what: str) -> ir.Index:
         if not is_scalar(x) or not type_of(x).is_integer:
-            raise self.error(f"{what} must be an integer, not {describe(x)}.")
+            hint = " Divide with `//`, or use `int(...)`." * is_scalar(x)
+            if isinstance(x, ir.Tile) and what == "an index":
+                hint = " Use `pl.select` for a mask, and `pl.gather` or `pl.take` for indices."
+            raise self.error(f"{what} must be an integer, not {describe(x)}.{hint}")
         number = x.constant if isinstance(x, ir.Value) else x
         if number is None:
             return self.convert(x, I64, weak=True)

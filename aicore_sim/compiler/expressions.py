@@ -11,7 +11,7 @@ import numpy as np
 
 from aicore_sim.compiler import ir, joins
 from aicore_sim.compiler.builder import Builder, describe, is_constant, is_scalar
-from aicore_sim.compiler.hints import instead_of
+from aicore_sim.compiler.hints import instead_of, instead_of_keywords
 from aicore_sim.compiler.surroundings import Surroundings, is_pure
 from aicore_sim.compiler.table import SPELLINGS
 from aicore_sim.lang import Func, Kernel
@@ -277,7 +277,8 @@ class ExpressionReader:
         try:
             given = signature.bind(*arguments, **keywords).arguments
         except TypeError as error:
-            raise self.b.error(f"in the call of `{name}`: {error}.") from None
+            hint = instead_of_keywords(key for key in keywords if key not in signature.parameters)
+            raise self.b.error(f"in the call of `{name}`: {error}.{hint}") from None
         return {
             key: given[key]
             if key in given

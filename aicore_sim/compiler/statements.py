@@ -104,6 +104,7 @@ class FunctionReader(ExpressionReader):
 
     def _assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
+            self._refuse_lost_output(target.id, value)
             self.names[target.id] = value
             held = value.storage if isinstance(value, ir.Tile) else value
             held = held.buffer if isinstance(held, ir.Window) else held
@@ -121,6 +122,20 @@ class FunctionReader(ExpressionReader):
                 self._assign(part, item)
         else:
             raise self.unsupported(f"assigning to `{ast.unparse(target)}`")
+
+    def _refuse_lost_output(self, name: str, value: Any) -> None:
+        """`out = a + b` looks like a store, and would silently leave the tensor as it was."""
+        old = self.names.get(name)
+        if not isinstance(old, ir.View) or (old.tensor.name, old.tensor.direction) != (name, "out"):
+            return
+        nodes = ast.walk(syntax_tree(self.definition))
+        uses = (node.ctx for node in nodes if isinstance(node, ast.Name) and node.id == name)
+        if not any(isinstance(use, ast.Load) for use in uses):
+            store = f"pl.store({name}, ...)" if isinstance(value, ir.Tile) else f"{name}[i] = ..."
+            raise self.b.error(
+                f"this only gives the name `{name}` a new meaning, and writes nothing to the "
+                f"tensor. Store the result with `{store}`."
+            )
 
     def _set_item(self, holder: Any, key: Any, value: Any) -> None:
         build = self.meaning(holder, "[]=")

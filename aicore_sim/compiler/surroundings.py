@@ -43,7 +43,7 @@ def syntax_tree(definition: Definition) -> ast.FunctionDef:
     if tree is None or tree.name != definition.function.__code__.co_name:
         raise definition.error(
             "cannot find its source. A kernel is compiled from its text, so write it with a "
-            "plain `def`, in a file or a notebook cell."
+            "plain `def`, in a file or a notebook cell. `%%time` and `%%timeit` hide a cell's text."
         )
     return tree
 

@@ -94,6 +94,13 @@ class Kernel(Definition):
             f"Run it with `dev.submit({self.name}, ...)`.",
         )
 
+    def __getitem__(self, grid: Any) -> NoReturn:
+        raise UsageError(
+            "compile",
+            f"a kernel is not launched as `{self.name}[...](...)`. Run it with "
+            f"`dev.submit({self.name}, ..., blocks=n{', threads=m' * self.is_simt})`.",
+        )
+
     def parameters_for(self, count: int) -> tuple[Parameter, ...]:
         """The parameters of a submit that gives this many arguments."""
         return self.parameters + self.optional[: max(count - len(self.parameters), 0)]

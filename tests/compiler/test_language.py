@@ -139,6 +139,15 @@ REFUSED = {
     "y = x[0, 0, 0]": "too many indices",
     "y = x[::-1]": "step must be from 1",
     "y = x[0.5]": "must be an integer",
+    "y = x[n / 2]": "Divide with `//`",
+    "y = x[pl.arange(4)]": "`pl.gather` or `pl.take` for indices",
+    "y = pl.load(x[n:])": "load the largest and pass `valid=",
+    "y = pl.load(x, mask=t > 0)": "with `pl.load(..., valid=(rows, columns))`",
+    "pl.store(out, t, valid=(1, 1))": "`pl.with_valid` narrows",
+    "y = pl.float32": "such as `np.float16`",
+    "y = pl.cdiv(n, 2)": "`(a + b - 1) // b`",
+    "out = t + 1": "`pl.store(out, ...)`",
+    "out = t[0, 0]": "`out[i] = ...`",
     "y = min(())": "ValueError",
     "y = pl.load(x[:n])": "must be known at compile time",
     "y = pl.load(x, shape=(1, 2, 3))": "tiles are 2-D",
@@ -196,6 +205,8 @@ def test_plain_python_cannot_run_kernel_code():
     for use in (kernel, lambda: scaled(1), lambda: pl.load(None), lambda: pl.block_idx.x):
         with pytest.raises(RingsideError, match="Python"):
             use()
+    with pytest.raises(RingsideError, match=r"dev.submit\(kernel, \.\.\., blocks=n\)"):
+        kernel[4]()
 
 
 def test_a_kernel_without_source_is_refused():

@@ -1,6 +1,7 @@
 """Instructions that move tiles and scalars between GM and the core."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from aicore_sim import lang as pl
@@ -219,7 +220,7 @@ def _plane(b: Builder, view: ir.View, at: Any) -> tuple[ir.View, list[ir.Index]]
 
 
 def _window(
-    b: Builder, plane: ir.View, starts: list[ir.Index], counts: tuple[ir.Index, ir.Index]
+    b: Builder, plane: ir.View, starts: list[ir.Index], counts: Sequence[ir.Index], remedy: str
 ) -> ir.View:
     """Exactly the elements that move, checked."""
     first, axes = list(plane.first), []
@@ -229,7 +230,7 @@ def _window(
         if axis.along is not None:
             first[axis.along] = b.add(first[axis.along], start, axis.step)
     window = ir.View(plane.tensor, tuple(first), tuple(axes))
-    views.check_in_tensor(b, window)
+    views.check_in_tensor(b, window, remedy)
     return window
 
 
@@ -238,7 +239,8 @@ def _load(b: Builder, t: Any, at: Any, shape: Any, valid: Any, pad: Any) -> Any:
     plane, starts = _plane(b, _tensor(b, t, "pl.load"), at)
     if shape is None:
         rest = (b.apply(operator.sub, *pair) for pair in zip(plane.shape, starts, strict=True))
-        shape = b.static(tuple(rest), "without `shape=`, the size of what is loaded")
+        hint = " For a size that varies, load the largest and pass `valid=(rows, columns)`."
+        shape = b.static(tuple(rest), "without `shape=`, the size of what is loaded", hint)
     shape = b.tile_shape(shape)
     counts = shape if valid is None else b.pair(valid, "`valid`")
     b.check(
@@ -247,7 +249,7 @@ def _load(b: Builder, t: Any, at: Any, shape: Any, valid: Any, pad: Any) -> Any:
         f"`valid` is ({{}}, {{}}), which is not within the tile's shape, {shape}.",
         *counts,
     )
-    window = _window(b, plane, starts, counts)
+    window = _window(b, plane, starts, counts, "Pass `valid=` to `pl.load` for a partial tile.")
     dtype = U8 if plane.dtype is BOOL else plane.dtype  # a bool is a byte in GM, and then a bit
     if pad is None or counts == shape:
         tile = b.emit(TLOAD, [window], b.new_tile(dtype, shape, counts))
@@ -279,7 +281,8 @@ def _store(b: Builder, t: Any, x: Any, at: Any = None, atomic: Any = None) -> No
         if tile.shape[1] != 1:
             raise b.error(f"{describe(view)} takes one row or one column, not {describe(tile)}.")
         plane, starts = ir.View(plane.tensor, plane.first, plane.axes[::-1]), starts[::-1]
-    operands = [_window(b, plane, starts, tile.valid), tile]
+    remedy = "A store writes the tile's whole valid region, which `pl.with_valid` narrows."
+    operands = [_window(b, plane, starts, tile.valid, remedy), tile]
     pipe = Pipe.FIX if is_accumulator else Pipe.MTE3
     if atomic:
         b.require_type(TSTORE_ATOMIC, view.dtype)

@@ -115,7 +115,7 @@ def check_within_view(
     )
 
 
-def check_in_tensor(b: Builder, view: ir.View) -> None:
+def check_in_tensor(b: Builder, view: ir.View, remedy: str = "Check the index.") -> None:
     """The check that makes an access safe: every element of the view is one of the tensor's."""
     tensor, rank = view.tensor, len(view.tensor.shape)
     inside = list(map(b.below, view.first, tensor.shape))
@@ -126,7 +126,6 @@ def check_in_tensor(b: Builder, view: ir.View) -> None:
     fields = ", ".join(["{}"] * rank)
     where = f"`{tensor.name}[{fields}]`"
     what = f"a {{}}x{{}} tile at {where} reaches" if view.axes else f"{where} is"
-    remedy = "Pass `valid=` to `pl.load` for a partial tile." if view.axes else "Check the index."
     b.check(
         _unless_empty(b, b.all_of(*inside), list(view.shape)),
         "out-of-bounds",
