@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from aicore_sim.bundles.forms import SCALARS, TILES, BundleForm, forms
 from aicore_sim.bundles.registers import Registers, TileRegister, bytes_for
 from aicore_sim.bundles.syntax import (
@@ -21,7 +19,6 @@ from aicore_sim.compiler import ir
 from aicore_sim.compiler.pipeline import read_kernel
 from aicore_sim.compiler.static_values import evaluate
 from aicore_sim.lang import Kernel
-from runtime.dtypes import as_dtype
 from runtime.errors import format_bytes
 from runtime.settings import Settings
 
@@ -308,10 +305,7 @@ class _Printer:
         elif isinstance(known, tuple):
             self.lines.append(f".reg {register}, {known[0]} + {known[1]}")
         elif isinstance(x, ir.Value) and x.dtype.is_float:
-            with np.errstate(over="ignore"):
-                bits = (
-                    np.array(float(known)).astype(as_dtype(x.dtype.name)).view(f"u{x.dtype.size}")
-                )
+            bits = x.dtype.nearest(known).view(f"u{x.dtype.size}")
             self.lines.append(f".reg {register}, {bits.item():#x}  # {known}")
         elif known == 0:
             return "zero"

@@ -5,7 +5,7 @@ hints                     what a refusal suggests instead
 table, instructions/      what each operator and `pl.` name means, and its machine code
 cluster                   the FIFOs between the kernels of a MIX task
 broadcasting              what the elementwise instructions share
-memory_plan               an on-chip address for every tile
+lifetimes, memory_plan    an on-chip address for every tile
 resources                 the UB budget, format strings and launch metadata
 hazards/                  the checks of pipes, the data cache and buffers
 forwarding                the copies to and from GM that the host can skip

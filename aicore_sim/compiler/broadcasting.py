@@ -3,26 +3,13 @@
 import dataclasses
 import functools
 import math
-import operator
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from aicore_sim.compiler import ir, logarithms, numerics
-from aicore_sim.compiler.builder import (
-    Builder,
-    common_type,
-    describe,
-    is_scalar,
-)
-from aicore_sim.compiler.element_types import (
-    BOOL,
-    F16,
-    F32,
-    FLOATS,
-    I64,
-    DType,
-)
+from aicore_sim.compiler import ir, numerics
+from aicore_sim.compiler.builder import Builder, common_type, describe, is_scalar
+from aicore_sim.compiler.element_types import BOOL, F16, F32, FLOATS, I64, DType
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, lanes_for
 from aicore_sim.compiler.table import Form, Instruction, spelled
@@ -30,16 +17,6 @@ from aicore_sim.lang import Pipe
 
 ZERO_DIVISOR = "an integer is divided by zero."
 _UNROLL_FROM, _UNROLLED_LANES = 4096, 64
-_DIVISIONS = (numerics.divide, numerics.remainder, numerics.truncated_remainder)
-_COMMUTATIVE = (
-    operator.add,
-    operator.mul,
-    operator.and_,
-    operator.or_,
-    operator.xor,
-    numerics.maximum,
-    numerics.minimum,
-)
 
 # The chip has another mnemonic for an instruction whose operand `b` is a scalar `s`, one `column`
 # or one `row`. For each instruction: where `b` is among its operands, and those variants.
@@ -53,13 +30,7 @@ def lower_elementwise(lowering: Lowering, op: ir.Op) -> Reg | None:
     if isinstance(result, ir.Value):
         return compute(*map(lowering.reg, op.operands))
     wide = [x for x in op.operands if isinstance(x, ir.Tile) and x.shape[1] != 1]
-    formula = _formula_of(op.instruction)
-    # Long chains of steps overlap better several vectors at a time, but take longer to compile.
-    is_long = formula in (logarithms.log, logarithms.power) or (formula, result.dtype) == (
-        numerics.exp,
-        F16,
-    )
-    unrolls = is_long and math.prod(result.shape) >= _UNROLL_FROM
+    unrolls = result.dtype in op.instruction.long_in and math.prod(result.shape) >= _UNROLL_FROM
     lanes = lanes_for([result, *wide], result.shape[1], _UNROLLED_LANES if unrolls else None)
     with lowering.over(result.valid, lanes) as (row, column):
         operands = [lowering.read(x, row, column, lanes) for x in op.operands]
@@ -73,7 +44,7 @@ def lower_elementwise(lowering: Lowering, op: ir.Op) -> Reg | None:
 
 
 def divides_integers(op: ir.Op) -> bool:
-    return bool(op.result.dtype.is_integer) and _formula_of(op.instruction) in _DIVISIONS
+    return bool(op.result.dtype.is_integer) and op.instruction.divides
 
 
 def entry(
@@ -109,21 +80,14 @@ def arithmetic(
 
     `for_float16` is a cheaper formula, where that type's few digits allow one.
     """
-    compute = functools.partial(_in_float32, formula, for_float16 or formula)
+
+    def compute(op: ir.Op, *operands: Reg) -> Reg:
+        cheaper = operands[0].dtype is F16 and for_float16
+        return numerics.in_float32(cheaper or formula, *operands)
+
     instruction = entry(mnemonic, types, compute, **fields)
     spelled(*spellings)(lambda b, *operands: build(b, instruction, operands))
     return instruction
-
-
-def _in_float32(
-    formula: Callable[..., Reg], for_float16: Callable[..., Reg], op: ir.Op, *operands: Reg
-) -> Reg:
-    return numerics.in_float32(for_float16 if operands[0].dtype is F16 else formula, *operands)
-
-
-def _formula_of(instruction: Instruction) -> Any:
-    compute = instruction.compute
-    return compute.args[0] if isinstance(compute, functools.partial) else None
 
 
 def variants(base: Instruction, **mnemonics: str) -> None:
@@ -153,7 +117,7 @@ def _variant(
     """Where the chip has no mnemonic for this mix of operands, `base` broadcasts them itself."""
     if base not in _VARIANTS:
         return base, operands
-    if _formula_of(base) in _COMMUTATIVE and operand_kind(operands[0], shape) != "tile":
+    if base.commutes and operand_kind(operands[0], shape) != "tile":
         operands = operands[::-1]
     position, entries = _VARIANTS[base]
     return entries.get(operand_kind(operands[position], shape), base), operands

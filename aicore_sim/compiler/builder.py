@@ -82,6 +82,13 @@ def escaped(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
+def _is_huge(function: Any, arguments: Sequence[Any]) -> bool:
+    """Whether it is an integer that Python could take hours to work out."""
+    if function not in (operator.pow, pow, operator.lshift) or len(arguments) != 2:
+        return False
+    return all(isinstance(x, int) for x in arguments) and arguments[1] > _MAX_FOLDED_BITS
+
+
 class Builder:
     def __init__(self, kernel: Kernel, settings: Settings, seat: ir.Seat | None = None) -> None:
         self.kernel = kernel
@@ -168,7 +175,7 @@ class Builder:
     def fold(self, function: Any, *arguments: Any, **keywords: Any) -> Any:
         """Call a pure Python function on constants."""
         try:
-            if function in (operator.pow, pow, operator.lshift) and arguments[1] > _MAX_FOLDED_BITS:
+            if _is_huge(function, arguments):
                 raise OverflowError("the result is too large")
             return function(*arguments, **keywords)
         except Exception as error:

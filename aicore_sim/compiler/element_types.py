@@ -4,6 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import Literal
 
+import numpy as np
+
+from runtime.dtypes import as_dtype
+
 
 class DType:
     """One object for each type, so types compare by identity."""
@@ -31,6 +35,11 @@ class DType:
 
     def wrap(self, number: int) -> int:
         return (number - self.lowest) % (1 << self.bits) + self.lowest
+
+    def nearest(self, number: float) -> np.ndarray:
+        """Of a float type: the number, rounded."""
+        with np.errstate(over="ignore"):
+            return np.array(float(number)).astype(as_dtype(self.name))
 
 
 BOOL = DType("bool", "bool", 1)

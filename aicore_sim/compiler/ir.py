@@ -75,6 +75,8 @@ class Storage:
         self.pitch = round_up(row, ROW_ALIGNMENT * (2 if memory == "L0C" else 1))
         self.nbytes = self.pitch * round_up(shape[0], 1 if memory == "UB" else FRACTAL_ROWS)
         self.row_bytes = self.pitch  # of a row with its padding
+        # Of a variable: the buffers that it stands for a view of, on some of its paths.
+        self.viewed: frozenset[Buffer] = frozenset()
 
 
 class Buffer:
@@ -92,6 +94,12 @@ class Buffer:
     def label(self) -> str:
         return f"the buffer `{self.slot.name}`" if self.slot.name else "the buffer"
 
+    def overlaps(self, other: Buffer) -> bool:
+        """Once they have addresses."""
+        first, second = sorted((self, other), key=lambda each: each.slot.address)
+        is_beside = first.slot.memory == second.slot.memory
+        return is_beside and second.slot.address < first.slot.address + first.nbytes
+
     def __repr__(self) -> str:
         return f"pl.buffer({self.shape}, {self.dtype})"
 
@@ -105,12 +113,10 @@ class Window(Storage):
         self.offset = offset
         self.name = buffer.slot.name
         self.pitch = buffer.slot.pitch
+        self.viewed = frozenset([buffer])
 
     def may_overlap(self, other: Storage) -> bool:
-        if not isinstance(other, Window) or other.memory != self.memory:
-            return False
-        first, second = sorted((self.buffer, other.buffer), key=lambda each: each.slot.address)
-        return second.slot.address < first.slot.address + first.nbytes
+        return isinstance(other, Window) and self.buffer.overlaps(other.buffer)
 
 
 class Tile:

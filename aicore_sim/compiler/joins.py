@@ -79,13 +79,25 @@ def join(b: Builder, values: Sequence[Any], reusable: Collection[Any] = ()) -> A
         return first if offset is first.offset else ir.Window(first.buffer, first.shape, offset)
     if isinstance(first, ir.Storage):
         memory = "L0C" if any(value.memory == "L0C" for value in values) else first.memory
-        if first in reusable and first.memory == memory:
+        viewed = frozenset().union(*(value.viewed for value in values))
+        if first in reusable and (first.memory, first.viewed) == (memory, viewed):
             return first
-        return _storage_variable(first, memory)
+        variable = _storage_variable(first, memory)
+        variable.viewed = viewed
+        return variable
     parts = [join(b, column, reusable) for column in zip(*map(_parts, values), strict=True)]
     if unusable := next((part for part in parts if isinstance(part, Unusable)), None):
         return unusable
     return first if all(map(_same, parts, _parts(first))) else _rebuilt(first, parts)
+
+
+def mixed_view_problem(name: str, buffer: ir.Buffer, consequence: str) -> str:
+    """For a variable that is a copy of a view, where that would show."""
+    return (
+        f"{name} is a view of {buffer.label} on one path to this line and a separate tile on "
+        f"another, so {consequence}. Write `pl.copy(...)` around the view, or keep both in slots "
+        "of the buffer."
+    )
 
 
 def loosened(value: Any) -> Any:
@@ -172,7 +184,7 @@ def _scalar_variable(values: Sequence[Any]) -> ir.Value:
 
 def _storage_variable(like: ir.Storage, memory: ir.Memory) -> ir.Storage:
     variable = ir.Storage(like.dtype, like.shape, memory, like.place)
-    variable.name = like.name
+    variable.name, variable.viewed = like.name, like.viewed
     return variable
 
 

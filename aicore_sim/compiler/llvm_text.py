@@ -13,10 +13,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-import numpy as np
-
 from aicore_sim.compiler.element_types import BOOL, F32, F64, I32, I64, U8, UNSIGNED, DType
-from runtime.dtypes import as_dtype
 
 Operand: TypeAlias = "Reg | float"
 _RARELY = '!prof !{!"branch_weights", i32 1, i32 2000}'
@@ -30,8 +27,7 @@ def type_text(dtype: DType, lanes: int = 1) -> str:
 def _literal(number: float, dtype: DType) -> str:
     if not dtype.is_float:
         return str(dtype.wrap(int(number)))
-    with np.errstate(over="ignore"):
-        rounded = np.array(float(number)).astype(as_dtype(dtype.name))
+    rounded = dtype.nearest(number)
     if dtype.is_narrow:
         return str(rounded.view(f"uint{dtype.bits}"))
     return "0x" + struct.pack(">d", float(rounded)).hex()

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 
 from aicore_sim.compiler import ir
+from aicore_sim.compiler.lifetimes import Lifetimes, Live, outside_buffers
 from runtime.errors import CompileError, format_bytes
 from runtime.records import CACHE_LINE, round_up
 from runtime.settings import Chip
-
-Live = frozenset[ir.Storage]
 
 
 def capacities(chip: Chip) -> dict[ir.Memory, int]:
@@ -22,10 +21,10 @@ def capacities(chip: Chip) -> dict[ir.Memory, int]:
 
 def place_tiles(program: ir.Program, chip: Chip) -> dict[ir.Memory, int]:
     """Set each `Storage.address`, and return the bytes used of each memory."""
-    lifetimes = _Lifetimes()
+    lifetimes = Lifetimes()
     lifetimes.live_before(program.body, frozenset())
     lifetimes.drop_unused_joins(program.body)
-    ops = [op for op in ir.operations(program.body) if _own([op.writes])]
+    ops = [op for op in ir.operations(program.body) if outside_buffers([op.writes])]
     manual = program.kernel.sync == "manual"
     slots = _share_slots(ops, lifetimes.after, manual)
     every_buffer = [op.options.get("buffer") for op in ir.operations(program.body)]
@@ -36,7 +35,13 @@ def place_tiles(program: ir.Program, chip: Chip) -> dict[ir.Memory, int]:
         used[memory] = _pack(own, _place_buffers(program, chip, buffers), capacity)
         if used[memory] > capacity:
             moments = [
-                (op.place, {slots[t] for t in _own([*lifetimes.after[op], *op.reads, op.writes])})
+                (
+                    op.place,
+                    {
+                        slots[t]
+                        for t in outside_buffers([*lifetimes.after[op], *op.reads, op.writes])
+                    },
+                )
                 for op in ops
             ]
             place, live = max(
@@ -46,12 +51,8 @@ def place_tiles(program: ir.Program, chip: Chip) -> dict[ir.Memory, int]:
             held = [(1, slot.best_known) for slot in own if manual or slot in live]
             held += [(buffer.count, buffer.slot) for buffer in buffers]
             raise _overflow(program, chip, held, used[memory], place)
+    lifetimes.refuse_stale_views(program.kernel)
     return used
-
-
-def _own(tiles: Iterable[ir.Storage | None]) -> list[ir.Storage]:
-    """Those that need an address of their own."""
-    return [tile for tile in tiles if tile and not isinstance(tile, ir.Window)]
 
 
 def _first_gap(taken: Iterable[tuple[int, int]], nbytes: int, alignment: int) -> int:
@@ -86,40 +87,6 @@ def _place_buffers(
     return taken
 
 
-class _Lifetimes:
-    """Which tiles still have a reader after each operation."""
-
-    def __init__(self) -> None:
-        self.after: dict[ir.Op, Live] = {}
-        self._at: dict[ir.Region | ir.Loop, Live] = {}  # a region's end, or a loop's start
-
-    def live_before(self, block: ir.Block, live: Live) -> Live:
-        for node in reversed(block):
-            if isinstance(node, ir.Op):
-                self.after[node] = live
-                if (node.reads or node.writes) and not self._is_unused_join(node):
-                    live = live.difference([node.writes]).union(_own(node.reads))
-            elif isinstance(node, ir.If):
-                live = self.live_before(node.then, live) | self.live_before(node.otherwise, live)
-            elif isinstance(node, ir.Region):
-                self._at[node] = live
-                live = self.live_before(node.body, live)
-            elif isinstance(node, ir.Exit):
-                live = self._at[node.region]
-            else:
-                start = self._at.setdefault(node, frozenset())
-                while (live := self.live_before(node.body, start)) != start:
-                    self._at[node] = start = live
-        return live
-
-    def _is_unused_join(self, op: ir.Op) -> bool:
-        return "joins_paths" in op.options and op.writes not in self.after[op]
-
-    def drop_unused_joins(self, body: ir.Block) -> None:
-        for block in ir.blocks(body):
-            block[:] = [n for n in block if not (isinstance(n, ir.Op) and self._is_unused_join(n))]
-
-
 class _Slot:
     """Tiles of one layout that have the same address."""
 
@@ -139,10 +106,10 @@ def _share_slots(
     """With `manual` sync, sharing would need flags that the author cannot know of."""
     slots: dict[ir.Storage, _Slot] = {}
     for op in ops:
-        slots.update((tile, _Slot(tile)) for tile in _own([*op.reads, op.writes]))
+        slots.update((tile, _Slot(tile)) for tile in outside_buffers([*op.reads, op.writes]))
 
     def keep_apart(tile: ir.Storage, others: Iterable[ir.Storage]) -> None:
-        for other in _own(others):
+        for other in outside_buffers(others):
             if slots[other] is not slots[tile] and other.memory == tile.memory:
                 slots[tile].rivals.add(other)
                 slots[other].rivals.add(tile)
@@ -156,7 +123,9 @@ def _share_slots(
             keep_apart(op.result.storage, op.reads)
     # Joins first: sharing there saves a copy as well as space.
     for op in sorted(ops, key=lambda op: "joins_paths" not in op.options):
-        for operand in _own(op.reads) if "joins_paths" in op.options or not manual else ():
+        for operand in (
+            outside_buffers(op.reads) if "joins_paths" in op.options or not manual else ()
+        ):
             kept, merged = slots[operand], slots[op.result.storage]
             alike = layout(operand) == layout(op.result.storage)
             if alike and kept is not merged and kept.rivals.isdisjoint(merged.tiles):

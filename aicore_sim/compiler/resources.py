@@ -50,6 +50,8 @@ def plan_resources(program: ir.Program, settings: Settings) -> Resources:
         else:
             used = place_tiles(program, dataclasses.replace(chip, ub_bytes=room))
     except CompileError as error:
+        if error.kind != "ub-overflow":
+            raise
         notes = [error.message]
         if indexed:
             notes.append(

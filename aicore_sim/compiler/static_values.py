@@ -22,7 +22,9 @@ class _NotStatic(Exception):
 
 def evaluate(value: ir.Value) -> float | None:
     """The value, if it follows from constants and extents. Those extents become fixed."""
-    evaluation = _Evaluation()
+    # An integer, such as a tile's width, must be what the running kernel takes it to be. A float
+    # only goes to functions such as `math.ceil`, whose results are constants, and keeps its digits.
+    evaluation = _Evaluation(rounds=not value.dtype.is_float)
     try:
         number = evaluation.number(value)
     except (_NotStatic, ArithmeticError, ValueError):
@@ -33,7 +35,8 @@ def evaluate(value: ir.Value) -> float | None:
 
 
 class _Evaluation:
-    def __init__(self) -> None:
+    def __init__(self, rounds: bool) -> None:
+        self._rounds = rounds
         self.extents: list[tuple[ir.Tensor, int]] = []
         self.unknowns: list[ir.Value] = []
         self._by_structure: dict[Hashable, int] = {}
@@ -41,6 +44,8 @@ class _Evaluation:
         self._numbers: dict[ir.Value, Any] = {}
 
     def number(self, value: ir.Value) -> Any:
+        if value.dtype.is_float and self._rounds:
+            return float(value.dtype.nearest(self._computed(value)))
         if not value.dtype.is_integer:
             return self._computed(value)
         total = sum(

@@ -60,6 +60,11 @@ class Instruction:
     # For an elementwise instruction: its result for any number of lanes, and for Python numbers.
     compute: Callable[..., Reg] | None = None
     fold: Callable[..., Any] | None = None
+    commutes: bool = False
+    divides: bool = False  # so an integer's second operand must not be zero
+    # The types in which it is a long chain of steps. Those overlap better several vectors at a
+    # time, but then take longer to compile.
+    long_in: tuple[DType, ...] = ()
     form: Form | None = None
     a2a3_lacks: tuple[DType, ...] = ()  # types of its first tile, beyond the 8-bit floats
 

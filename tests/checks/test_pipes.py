@@ -198,3 +198,26 @@ def test_a_failed_kernel_leaves_nothing_behind_and_reports_never_vary(verdict):
         reports = {verdict(faulty, on=device, blocks=2).message.split("\n")[0] for _ in range(3)}
         assert len(reports) == 1
         assert verdict("order(V, S)\na = pl.load(x)", on=device, blocks=4) is None
+
+
+@pytest.mark.parametrize("number", ["3", "pl.block_idx.x"])
+def test_a_wait_may_come_before_its_set_while_its_pipe_is_idle(verdict, twins, number):
+    wait, load = f"pl.wait_flag(MTE2, V, {number})\n", "a = pl.load(x)\n"
+    signal, use = f"pl.set_flag(MTE2, V, {number})  # fix\n", "b = a + 1\n"
+    another = "pl.set_flag(MTE2, V, 7)\npl.wait_flag(MTE2, V, 7)\n"
+    twins(wait + load + signal + use, "deadlock", wait.strip())
+    twins(wait + load + signal + another + use, "deadlock", wait.strip())
+    assert verdict(wait + signal + load + use).kind == "pipe-hazard"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "pl.wait_flag(V, S, 0)\npl.set_flag(V, S, 0)",
+        "pl.wait_flag(MTE2, V, 0)\npl.pipe_barrier(ALL)\npl.set_flag(MTE2, V, 0)",
+        "pl.wait_flag(MTE2, V, 0)\npl.wait_flag(V, MTE2, 0)\n"
+        "pl.set_flag(MTE2, V, 0)\npl.set_flag(V, MTE2, 0)",
+    ],
+)
+def test_a_set_that_its_own_wait_holds_up_never_comes(verdict, body):
+    assert verdict(body).kind == "deadlock"

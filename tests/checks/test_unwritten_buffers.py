@@ -26,6 +26,20 @@ EXPRESSIONS = [
     (f"pl.take(a, {COLUMN} + 33)", (16, 9), (1,)),
     ("pl.partial_add(pl.load(x[:16]), pl.with_valid(a, (16, 10)))", (5, 32), (0,)),
     ("pl.reinterpret(pl.reinterpret(a, np.int32), np.float32)", (5, 10), (0, 1)),
+    ("pl.cast(pl.reinterpret(a[:, :16], np.int16), np.float32)", (5, 20), (0, 1)),
+    ("pl.cast(pl.reinterpret(a, np.int64), np.float32)", (5, 5), (0, 1)),
+    ("pl.cast(pl.reinterpret(a > 0, np.uint8), np.float32)", (5, 1), (0, 1)),
+    ("pl.cast(pl.reinterpret(pl.with_valid(a, (6, 10)) > 0, 'u1'), 'f')", (5, 2), (0,)),
+    (f"pl.take_bytes(a, {COLUMN} * 4 + 132)", (16, 9), (1,)),
+    ("pl.sort32(pl.concat(pl.load(x[:16]), a))[:, 48:80]", (16, 16), (1,)),
+    (
+        "pl.merge_blocks(pl.concat(pl.full((16, 256), 1, 'f'), pl.fill_pad(a, 0, (16, 256))), 64)"
+        "[:, 240:272]",
+        (16, 16),
+        (1,),
+    ),
+    (f"pl.select(({COLUMN} < 10) & (a > 0), a, 0)", (5, 32), (0,)),
+    (f"pl.select((a > 0) | ({COLUMN} > 9), 0, a)", (5, 32), (0,)),
 ]
 
 

@@ -357,3 +357,13 @@ def test_float16_without_the_processors_help(run, monkeypatch):
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(wide, x.astype(np.float32))
         np.testing.assert_array_equal(scaled, x * 1.5)
+
+
+def test_a_width_from_floats_is_the_same_when_compiling_and_when_running(run):
+    @pl.kernel
+    def kernel(x: pl.In, out: pl.Out):
+        width = int(x.shape[0] * 0.29)  # 28 in float64, and 29 in float32
+        out[0], out[1] = width, pl.load(x[:width]).shape[1]
+        out[2] = 0.9999**10_000 * 1000
+
+    assert run(kernel, np.zeros(100, np.int8), np.zeros(3, np.int32))[1].tolist() == [29, 29, 367]

@@ -73,26 +73,50 @@ def test_views_of_two_buffers_are_not_joined_into_a_stale_copy(run):
         run(choose, np.zeros((1, 8), np.int32), True)
 
 
+@pytest.mark.parametrize(
+    ("lines", "problem"),
+    [
+        ("t = VIEW if first else buf + 1; buf[...] = 5", "would miss this write"),
+        ("t = VIEW if first else buf + 1; under[0, 1] = 5", "would miss this write"),
+        ("t = VIEW if first else buf + 1; t += 0", "`t` .* cannot change in place"),
+        ("t = VIEW\n for i in range(1 - first): buf[...] = 5; t = t + 1", "would miss this write"),
+    ],
+)
+def test_a_view_joined_with_a_tile_is_refused_where_a_copy_would_differ(
+    run, module_from, lines, problem
+):
+    source = (
+        "@pl.kernel\ndef kernel(out: pl.Out, first: bool):\n"
+        " buf, under = pl.buffer((1, 8), 'i', at=0), pl.buffer((2, 8), 'i', at=0)\n"
+        f" buf[...] = 3\n {lines}\n pl.store(out, t)\n"
+    )
+    copying, viewing = (module_from(source.replace("VIEW", x)) for x in ("pl.copy(buf)", "buf"))
+    assert (run(copying.kernel, np.zeros((1, 8), np.int32), True)[0] == 3).all()
+    with pytest.raises(RingsideError, match=rf"compile.*{problem}.*pl\.copy"):
+        run(viewing.kernel, np.zeros((1, 8), np.int32), True)
+
+
 def test_an_index_is_a_view_across_branches_and_loops(run):
     @pl.kernel
     def views(out: pl.Out, first: bool):
         buf = pl.buffer((3, 1, 8), np.int32)
         chosen = buf[0] if first else buf[1]
         last = buf[0]
-        total = buf[0]
         buf[0] = 1
         for i in range(1, 3):
             buf[i] = last * 10
             last = buf[i]
-            total = total + last
         buf[2] += 5
+        total = buf[0]
+        for i in range(1, 3):
+            total = total + buf[i]
         pl.store(out[0], chosen)
         pl.store(out[1], last)
         pl.store(out[2], total)
 
     for first, chosen in ((True, 1), (False, 10)):
         [out] = run(views, np.zeros((3, 8), np.int32), first)
-        assert out[:, 0].tolist() == [chosen, 105, 111]
+        assert out[:, 0].tolist() == [chosen, 105, 116]
 
 
 def test_a_tile_that_is_written_to_a_buffer_keeps_its_value(run):

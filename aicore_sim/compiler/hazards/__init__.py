@@ -26,7 +26,7 @@ def with_checks(program: ir.Program, settings: Settings) -> ir.Program:
     if is_manual and hazards:
         checks += OnChipOrder(program, ops, sites), GmOrder(ops, sites)
     if is_manual:
-        checks.append(Flags(ops, sites, hazards))
+        checks.append(Flags(program, sites, hazards))
     if has_buffers and hazards:
         checks.append(Unwritten(ops, sites))
     return program._replace(checks=checks)

@@ -1,5 +1,7 @@
 """The state of each flag, and the clocks that flags and barriers pass between pipes."""
 
+from collections.abc import Iterator
+
 from aicore_sim import abi, hazard_abi
 from aicore_sim.compiler import ir, numerics
 from aicore_sim.compiler.element_types import I64
@@ -12,7 +14,8 @@ from aicore_sim.lang import Pipe
 
 _CLOCK_BYTES = CLOCK_LANES * I64.size
 # A flag's state is one of these, or else the site that set it.
-_CLEAR, _SET_UNCHECKED = -1, -2
+_SET_UNCHECKED, _CLEAR, _AWAITED = -1, -2, -3
+Pair = tuple[Pipe, Pipe]  # the source, and the destination
 
 
 def send(lowering: Lowering, pipe: Pipe) -> Reg:
@@ -29,20 +32,38 @@ def receive(lowering: Lowering, pipe: Pipe, clock: Reg) -> None:
     code.store(address, numerics.maximum(code.load(address, I64, CLOCK_LANES), clock))
 
 
+def _pair_of(op: ir.Op) -> Pair:
+    return op.options["src"], op.options["dst"]
+
+
+def _sets_in_reach(wait: ir.Op, following: ir.Block) -> Iterator[ir.Op]:
+    """The later sets that could end a wait before its pipe has work. S issues them, so not its."""
+    for op in following if wait.pipe is not Pipe.S else ():
+        if not isinstance(op, ir.Op) or op.instruction.orders_cores:
+            return
+        if op.instruction is not WAIT_FLAG and op.pipe in (wait.pipe, Pipe.ALL):
+            return
+        if op.instruction is SET_FLAG and _pair_of(op) == _pair_of(wait):
+            yield op
+
+
 class Flags(ir.Check):
     """A wait that nothing set is always reported, and the rest only with `hazards`."""
 
-    def __init__(self, ops: list[ir.Op], sites: Sites, hazards: bool) -> None:
+    def __init__(self, program: ir.Program, sites: Sites, hazards: bool) -> None:
         self._sites, self._hazards = sites, hazards
-        self._pairs: dict[tuple[Pipe, Pipe], list[ir.Index]] = {}  # with their flags' ids
-        for op in ops:
-            if op.instruction in (SET_FLAG, WAIT_FLAG):
-                pair = op.options["src"], op.options["dst"]
-                self._pairs.setdefault(pair, []).append(op.operands[0])
-        self._states: dict[tuple[Pipe, Pipe], Reg] = {}
-        self._clocks: dict[tuple[Pipe, Pipe], Reg] = {}
+        self._pairs: dict[Pair, list[ir.Index]] = {}  # with their flags' ids
+        self._late_sets: dict[ir.Op, list[ir.Op]] = {}  # by wait
+        for block in ir.blocks(program.body):
+            for position, op in enumerate(block):
+                if isinstance(op, ir.Op) and op.instruction in (SET_FLAG, WAIT_FLAG):
+                    self._pairs.setdefault(_pair_of(op), []).append(op.operands[0])
+                if isinstance(op, ir.Op) and op.instruction is WAIT_FLAG:
+                    self._late_sets[op] = list(_sets_in_reach(op, block[position + 1 :]))
+        self._states: dict[Pair, Reg] = {}
+        self._clocks: dict[Pair, Reg] = {}
         # Where a pair's ids are all known, its clocks can stay in registers instead.
-        self._held: dict[tuple[tuple[Pipe, Pipe], ir.Index], Variable] = {}
+        self._held: dict[tuple[Pair, ir.Index], Variable] = {}
 
     def start(self, lowering: Lowering) -> None:
         code = lowering.code
@@ -55,44 +76,61 @@ class Flags(ir.Check):
                 self._clocks[pair] = code.stack_space(FLAG_IDS * _CLOCK_BYTES)
 
     def before(self, lowering: Lowering, op: ir.Op) -> None:
-        if op.instruction in (SET_FLAG, WAIT_FLAG):
-            pair, number = (op.options["src"], op.options["dst"]), lowering.reg(op.operands[0])
-            step = self._set if op.instruction is SET_FLAG else self._wait
-            step(lowering, op, pair, number, self._states[pair] + number * I64.size)
+        if op.instruction is SET_FLAG:
+            self._set(lowering, op)
+            self._end_early_waits(lowering, op)
+        elif op.instruction is WAIT_FLAG:
+            self._wait(lowering, op)
         elif self._hazards and (op.pipe is Pipe.ALL or op.instruction.waits_for_blocks):
             lowering.service(hazard_abi.DRAIN_PIPES)
 
-    def _set(
-        self, lowering: Lowering, op: ir.Op, pair: tuple[Pipe, Pipe], number: Reg, flag: Reg
-    ) -> None:
-        code, site = lowering.code, _SET_UNCHECKED
+    def _flag(self, lowering: Lowering, op: ir.Op) -> Reg:
+        return self._states[_pair_of(op)] + lowering.reg(op.operands[0]) * I64.size
+
+    def _set(self, lowering: Lowering, op: ir.Op) -> None:
+        code, pair, site = lowering.code, _pair_of(op), _SET_UNCHECKED
+        number, flag = lowering.reg(op.operands[0]), self._flag(lowering, op)
+        state = code.load(flag, I64)
         if held := self._held.get((pair, op.operands[0])):
             held.set(send(lowering, pair[0]))
         elif self._hazards:
             code.store(self._clocks[pair] + number * _CLOCK_BYTES, send(lowering, pair[0]))
         if self._hazards and not op.place.allows("pipe-hazard"):
-            site, setter = self._sites.new(lowering, op, pair[1].name), code.load(flag, I64)
-            with code.when(setter >= 0, rarely=True):
-                fail(lowering, hazard_abi.SET_TWICE, code.constant(site), setter, number)
+            site = self._sites.new(lowering, op, pair[1].name)
+            with code.when(state >= 0, rarely=True):
+                fail(lowering, hazard_abi.SET_TWICE, code.constant(site), state, number)
         code.store(flag, code.constant(site))
+        if any(op in sets for sets in self._late_sets.values()):
+            with code.when(state.equals(_AWAITED), rarely=True):
+                self._consume(lowering, op)
 
-    def _wait(
-        self, lowering: Lowering, op: ir.Op, pair: tuple[Pipe, Pipe], number: Reg, flag: Reg
-    ) -> None:
-        code, (src, dst) = lowering.code, (pipe.name for pipe in pair)
-        template = (
-            f"its {dst} pipe waits for flag {{0}} from {src}, which is not set, so the chip hangs. "
-            f"Each wait needs a set of its own: add `pl.set_flag(pl.Pipe.{src}, pl.Pipe.{dst}, "
-            "{0})` before it."
-        )
-        with code.when(code.load(flag, I64).equals(_CLEAR), rarely=True):
-            lowering.fail(op.place, "deadlock", template, [number], abi.HANG)
-        code.store(flag, code.constant(_CLEAR))
+    def _wait(self, lowering: Lowering, op: ir.Op) -> None:
+        code, flag = lowering.code, self._flag(lowering, op)
+        state, done = code.load(flag, I64), code.label()
+        if self._late_sets[op]:
+            with code.when(state.equals(_CLEAR), rarely=True):
+                code.store(flag, code.constant(_AWAITED))
+                code.jump(done)
+        with code.when(state < _SET_UNCHECKED, rarely=True):
+            _hang(lowering, op)
+        self._consume(lowering, op)
+        code.begin(done)
+
+    def _end_early_waits(self, lowering: Lowering, last_set: ir.Op) -> None:
+        for wait, sets in self._late_sets.items():
+            if sets[-1:] == [last_set]:
+                state = lowering.code.load(self._flag(lowering, wait), I64)
+                with lowering.code.when(state.equals(_AWAITED), rarely=True):
+                    _hang(lowering, wait)
+
+    def _consume(self, lowering: Lowering, op: ir.Op) -> None:
+        code, pair = lowering.code, _pair_of(op)
+        code.store(self._flag(lowering, op), code.constant(_CLEAR))
         if held := self._held.get((pair, op.operands[0])):
             receive(lowering, pair[1], held.get())
         elif self._hazards:
-            clock = code.load(self._clocks[pair] + number * _CLOCK_BYTES, I64, CLOCK_LANES)
-            receive(lowering, pair[1], clock)
+            saved = self._clocks[pair] + lowering.reg(op.operands[0]) * _CLOCK_BYTES
+            receive(lowering, pair[1], code.load(saved, I64, CLOCK_LANES))
 
     def finish(self, lowering: Lowering) -> None:
         code = lowering.code
@@ -102,3 +140,13 @@ class Flags(ir.Check):
                 number = is_set.first()
                 setter = code.load(states + number * I64.size, I64)
                 fail(lowering, hazard_abi.LEFT_SET, setter, setter, number)
+
+
+def _hang(lowering: Lowering, wait: ir.Op) -> None:
+    src, dst = (pipe.name for pipe in _pair_of(wait))
+    template = (
+        f"its {dst} pipe waits for flag {{0}} from {src}, which is not set by the time that {dst} "
+        "is needed. If it never is, the chip hangs. Each wait needs a set of its own: put "
+        f"`pl.set_flag(pl.Pipe.{src}, pl.Pipe.{dst}, {{0}})` before it."
+    )
+    lowering.fail(wait.place, "deadlock", template, [lowering.reg(wait.operands[0])], abi.HANG)

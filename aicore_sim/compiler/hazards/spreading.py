@@ -10,14 +10,15 @@ from typing import Any
 
 from aicore_sim.compiler import ir, numerics
 from aicore_sim.compiler.broadcasting import divides_integers
-from aicore_sim.compiler.element_types import U8
+from aicore_sim.compiler.element_types import BOOL, U8
+from aicore_sim.compiler.instructions.sorting import MOST_LISTS, RUN
 from aicore_sim.compiler.lowering import Lowering, lanes_for
 from aicore_sim.compiler.table import INSTRUCTIONS
 from aicore_sim.lang import Pipe
 
 MOST_TILES_PER_OPERAND = 4
 _ZERO = ir.Value(U8, constant=0)
-_BY_INDEX = ("TGATHER", "TGATHER_ROW", "TSCATTER", "TSCATTER_ROW")
+_BY_INDEX = ("TGATHER", "TGATHERB", "TGATHER_ROW", "TSCATTER", "TSCATTER_ROW")
 _PADS = ("TFILLPAD", "TFILLPAD_EXPAND")
 _MOVES = (
     *("TTRANS", "TEXTRACT", "TINSERT", "TCONCAT", "TRESHAPE", "TROWEXPAND", "TCOLEXPAND"),
@@ -31,8 +32,7 @@ def used_as_they_are(op: ir.Op) -> Sequence[int]:
     """The positions of the operands that leave the tiles, or decide whether it fails."""
     if not op.writes or op.instruction.gm:
         return range(len(op.operands))
-    is_indexed = op.instruction.mnemonic in (*_BY_INDEX, "TGATHERB")
-    return [1] if is_indexed or divides_integers(op) else []
+    return [1] if op.instruction.mnemonic in _BY_INDEX or divides_integers(op) else []
 
 
 def spread(
@@ -65,6 +65,12 @@ def spread(
     if name in ("TSEL", "TSELS"):
         _select(lowering, op, marks, result)
         return
+    if name in ("TAND", "TANDS", "TOR", "TORS") and op.result.dtype is BOOL:
+        _combine_masks(lowering, op, marks, result, decisive=name.startswith("TOR"))
+        return
+    if name in ("TRESHAPE_TYPE", "TSORT32", "TMRGSORT_BLOCKS"):
+        _by_groups(lowering, tiles, result, *_groups(op))
+        return
     if op.pipe is Pipe.M:
         left, right, *rest = tiles
         right = ir.Tile(right.storage, (left.valid[1], right.valid[1]))
@@ -73,9 +79,9 @@ def spread(
         tiles = [folded(1, left), folded(0, right), *rest]
     elif name.startswith("TPART"):
         tiles = [run("TFILLPAD", [tile, _ZERO], new_tile(tile)) for tile in tiles]
-    elif _keeps_places(op):
+    elif op.instruction.compute or name in ("TMOV", "TMOV_FP"):
         pass
-    elif name.startswith(("TROW", "TSORT", "TMRGSORT", "TRESHAPE")):
+    elif name.startswith(("TROW", "TMRGSORT")):
         tiles = [folded(1, tile) for tile in tiles]
     elif name.startswith("TCOL"):
         tiles = [folded(0, tile) for tile in tiles]
@@ -87,10 +93,30 @@ def spread(
         lowering.write(result, row, column, functools.reduce(numerics.maximum, values))
 
 
-def _keeps_places(op: ir.Op) -> bool:
+def _groups(op: ir.Op) -> tuple[int, int]:
+    """How many neighbouring columns are mixed with each other, and how many columns they give."""
+    source, result = op.operands[0], op.result
     if op.instruction.mnemonic == "TRESHAPE_TYPE":
-        return bool(op.operands[0].shape == op.result.shape)
-    return op.instruction.compute is not None or op.instruction.mnemonic in ("TMOV", "TMOV_FP")
+        bits = max(source.dtype.bits, result.dtype.bits)
+        return bits // source.dtype.bits, bits // result.dtype.bits
+    taken = RUN if op.instruction.mnemonic == "TSORT32" else op.operands[1] * MOST_LISTS
+    return taken, taken * result.shape[1] // max(source.shape[1], 1)
+
+
+def _by_groups(
+    lowering: Lowering, tiles: list[ir.Tile], result: ir.Tile, taken: int, given: int
+) -> None:
+    code, width = lowering.code, lowering.reg(tiles[0].valid[1])
+    lanes = _lanes(result, tiles) if taken == given == 1 else 1
+    with lowering.over(result.valid, max(given, lanes)) as (row, first):
+        start, highest = first / given * taken, code.variable(code.constant(0, U8, lanes))
+        with code.loop(numerics.minimum(start + taken, width), start=start) as column:
+            for tile in tiles:
+                highest.set(
+                    numerics.maximum(highest.get(), lowering.read(tile, row, column, lanes))
+                )
+        with code.loop(given) as step:
+            lowering.write(result, row, first + step, highest.get())
 
 
 def _lanes(result: ir.Tile, operands: Sequence[Any]) -> int:
@@ -107,3 +133,17 @@ def _select(lowering: Lowering, op: ir.Op, marks: dict[int, ir.Tile], result: ir
         )
         chosen = lowering.read(op.operands[0], row, column, lanes).select(*choices)
         lowering.write(result, row, column, numerics.maximum(of_mask, chosen))
+
+
+def _combine_masks(
+    lowering: Lowering, op: ir.Op, marks: dict[int, ir.Tile], result: ir.Tile, decisive: bool
+) -> None:
+    """A written False decides `&` whatever the other side is, and a written True decides `|`."""
+    lanes = _lanes(result, [*op.operands, *marks.values()])
+    with lowering.over(result.valid, lanes) as (row, column):
+        sides = [lowering.read(marks.get(k, _ZERO), row, column, lanes) for k in range(2)]
+        first, second = (
+            lowering.read(mask, row, column, lanes).equals(decisive) & side.equals(0)
+            for mask, side in zip(op.operands, sides, strict=True)
+        )
+        lowering.write(result, row, column, (first | second).select(0, numerics.maximum(*sides)))

@@ -93,18 +93,23 @@ def _unary(
     return arithmetic(mnemonic, types, formula, getattr(pl, name), fold=fold, form=form, **fields)
 
 
-def _operator(mnemonic: str, types: tuple[DType, ...], function: Any, form: Form) -> Instruction:
-    return arithmetic(mnemonic, types, function, function, fold=function, form=form)
+def _operator(
+    mnemonic: str, types: tuple[DType, ...], function: Any, form: Form, commutes: bool = False
+) -> Instruction:
+    return arithmetic(
+        mnemonic, types, function, function, fold=function, form=form, commutes=commutes
+    )
 
 
-TADD = _operator("TADD", NUMBERS, operator.add, _binary("a + b", "the sum"))
+TADD = _operator("TADD", NUMBERS, operator.add, _binary("a + b", "the sum"), commutes=True)
 TSUB = _operator("TSUB", NUMBERS, operator.sub, _binary("a - b", "the difference"))
-TMUL = _operator("TMUL", NUMBERS, operator.mul, _binary("a * b", "the product"))
+TMUL = _operator("TMUL", NUMBERS, operator.mul, _binary("a * b", "the product"), commutes=True)
 TDIV = arithmetic(
     "TDIV",
     NUMBERS,
     numerics.divide,
     fold=operator.truediv,
+    divides=True,
     form=_binary("a / b", "the quotient; integers truncate"),
     a2a3_lacks=INTEGERS,
 )
@@ -114,6 +119,7 @@ TMAX = arithmetic(
     numerics.maximum,
     pl.maximum,
     fold=max,
+    commutes=True,
     form=_binary("pl.maximum(a, b)", "the larger"),
 )
 TMIN = arithmetic(
@@ -122,6 +128,7 @@ TMIN = arithmetic(
     numerics.minimum,
     pl.minimum,
     fold=min,
+    commutes=True,
     form=_binary("pl.minimum(a, b)", "the smaller"),
 )
 TREM = arithmetic(
@@ -129,16 +136,23 @@ TREM = arithmetic(
     NUMBERS,
     numerics.remainder,
     fold=operator.mod,
+    divides=True,
     form=_binary("a % b", "the remainder, signed like b"),
 )
 TFMOD = arithmetic(
     "TFMOD",
     NUMBERS,
     numerics.truncated_remainder,
+    divides=True,
     form=_binary("pl.fmod(a, b)", "the remainder, signed like a"),
 )
 TPOW = arithmetic(
-    "TPOW", FLOATS, logarithms.power, pl.power, form=_binary("pl.power(a, b)", "a to the power b")
+    "TPOW",
+    FLOATS,
+    logarithms.power,
+    pl.power,
+    long_in=FLOATS,
+    form=_binary("pl.power(a, b)", "a to the power b"),
 )
 TPRELU = arithmetic(
     "TPRELU",
@@ -148,9 +162,11 @@ TPRELU = arithmetic(
     form=_binary("pl.leaky_relu(a, b)", "a if a > 0, else a · b"),
 )
 
-TAND = _operator("TAND", BITS, operator.and_, Form("Bitwise", "a & b", "and"))
-TOR = _operator("TOR", BITS, operator.or_, Form("Bitwise", "a | b", "or"))
-TXOR = _operator("TXOR", BITS, operator.xor, Form("Bitwise", "a ^ b", "exclusive or"))
+TAND = _operator("TAND", BITS, operator.and_, Form("Bitwise", "a & b", "and"), commutes=True)
+TOR = _operator("TOR", BITS, operator.or_, Form("Bitwise", "a | b", "or"), commutes=True)
+TXOR = _operator(
+    "TXOR", BITS, operator.xor, Form("Bitwise", "a ^ b", "exclusive or"), commutes=True
+)
 TNOT = arithmetic("TNOT", BITS, operator.invert, operator.invert, form=Form("Bitwise", "~a", "not"))
 TSHL = arithmetic(
     "TSHL",
@@ -167,9 +183,14 @@ TSHR = arithmetic(
 
 TNEG = _operator("TNEG", NUMBERS, operator.neg, Form("Unary", "-a", "the negative"))
 TABS = _unary("abs", NUMBERS, numerics.absolute, "the magnitude", abs)
-TEXP = _unary("exp", FLOATS, numerics.exp, "e to the power a")
+TEXP = _unary("exp", FLOATS, numerics.exp, "e to the power a", long_in=(F16,))
 TLOG = _unary(
-    "log", FLOATS, logarithms.log, "the natural logarithm", for_float16=logarithms.log_of_float16
+    "log",
+    FLOATS,
+    logarithms.log,
+    "the natural logarithm",
+    for_float16=logarithms.log_of_float16,
+    long_in=FLOATS,
 )
 TSQRT = _unary("sqrt", FLOATS, lambda x: x.intrinsic("sqrt"), "√a", math.sqrt)
 TRSQRT = _unary("rsqrt", FLOATS, lambda x: x.like(1) / x.intrinsic("sqrt"), "1 / √a")
@@ -182,6 +203,9 @@ for _base in (TADD, TSUB, TMUL, TDIV, TMAX, TMIN):
 for _base in (TREM, TFMOD, TPOW, TAND, TOR, TXOR, TSHL, TSHR):
     variants(_base, s=f"{_base.mnemonic}S")
 variants(TPRELU, s="TLRELU")
+
+# What an atomic store or scatter does with the element that it finds.
+ATOMIC_STEPS = {"add": TADD, "max": TMAX, "min": TMIN}
 
 FLOOR_DIVIDE = arithmetic("floor_divide", NUMBERS, numerics.floor_divide, fold=operator.floordiv)
 SHIFT_LEFT = arithmetic(

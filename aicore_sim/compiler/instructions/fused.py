@@ -33,6 +33,9 @@ from aicore_sim.compiler.element_types import (
     DType,
 )
 from aicore_sim.compiler.instructions.elementwise import TEXP, TSUB, relu
+from aicore_sim.compiler.instructions.operands import (
+    result_type,
+)
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.table import Form, Instruction, spelled
 
@@ -80,16 +83,6 @@ def _relu_cast(mnemonic: str, spelling: Callable[..., Any], step: Any, meaning: 
         source, _ = operand_type(b, instruction, [x, y])
         target = result_type(b, instruction, dtype, _NARROWER[source])
         return emit(b, instruction, [adapted(b, each, source) for each in (x, y)], target)
-
-
-def result_type(
-    b: Builder, instruction: Instruction, dtype: Any, types: tuple[DType, ...]
-) -> DType:
-    target = b.dtype(dtype)
-    if target not in types:
-        names = " or ".join(map(str, types))
-        raise b.error(f"here {instruction.mnemonic} gives {names}, not {target}.")
-    return target
 
 
 _relu_cast("TADDRELUCONV", pl.add_relu_cast, operator.add, "ReLU of a + b, narrowed")

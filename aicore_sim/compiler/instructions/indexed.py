@@ -12,15 +12,18 @@ from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import BF16, BOOL, ELEMENTS, F16, F32, I8, I16, I32, I64, U32
 from aicore_sim.compiler.global_memory import Elements, update_atomically
-from aicore_sim.compiler.instructions.elementwise import TADD, TMAX, TMIN
+from aicore_sim.compiler.instructions.elementwise import ATOMIC_STEPS
 from aicore_sim.compiler.instructions.movement import fill
+from aicore_sim.compiler.instructions.operands import (
+    tensor_for,
+    within,
+)
 from aicore_sim.compiler.instructions.views import NEW_AXIS
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, offset_of
 from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 
-_COMBINE = {"add": TADD, "max": TMAX, "min": TMIN}
 _ATOMIC_TYPES = {
     ("a5", "add"): (I32, U32, F16, BF16, F32),
     ("a5", "max"): (I32, U32, F32),
@@ -165,7 +168,7 @@ def _lower_scatter(lowering: Lowering, op: ir.Op) -> None:
 
 
 def _lower_atomic_scatter(lowering: Lowering, op: ir.Op) -> None:
-    tile, combine = op.operands[2], _COMBINE[op.options["atomic"]].compute
+    tile, combine = op.operands[2], ATOMIC_STEPS[op.options["atomic"]].compute
     assert combine
     with _Table(lowering, op, tile).opened().parts() as (row, column, part):
         part.log()
@@ -213,9 +216,7 @@ MSCATTER_ATOMIC = Instruction(
 
 def _checked(b: Builder, name: str, t: Any, index: Any, mode: Any) -> dict[str, Any]:
     """Check what the two have in common, and return their options."""
-    if not isinstance(t, ir.View):
-        raise b.error(f"the first argument of `{name}` must be a tensor, not {describe(t)}.")
-    if t.dtype is BOOL:
+    if tensor_for(b, name, t).dtype is BOOL:
         raise b.error(f"`{name}` moves numbers, and `{t.tensor.name}` is bool. Keep it as uint8.")
     if b.tile(index, "`index`").dtype not in (I32, U32):
         raise b.error(f"`index` must be int32 or uint32, not {describe(index)}. Use `pl.cast`.")
@@ -275,7 +276,7 @@ def _scatter(b: Builder, t: Any, x: Any, index: Any, mode: Any, oob: Any, atomic
             f"cannot scatter {describe(tile)} into `{t.tensor.name}`, which is {t.dtype}. Use "
             "`pl.cast`."
         )
-    if b.choice(atomic, "`atomic`", (None, *_COMBINE)):
+    if b.choice(atomic, "`atomic`", (None, *ATOMIC_STEPS)):
         types = _ATOMIC_TYPES.get((b.settings.chip.isa, atomic), ())
         if tile.dtype not in types:
             raise b.error(
@@ -295,8 +296,7 @@ def _scatter(b: Builder, t: Any, x: Any, index: Any, mode: Any, oob: Any, atomic
         b.check(b.apply(operator.eq, *widths), "out-of-bounds", template, *widths)
         in_use = (1, rows) if index.shape[0] == 1 else (rows, 1)
     else:
-        pairs = zip(tile.valid, index.valid, strict=True)
-        covered = b.all_of(*(b.apply(operator.le, *pair) for pair in pairs))
+        covered = within(b, tile.valid, index.valid)
         template = "the tile has {}x{} valid elements, but `index` has only {}x{}."
         b.check(covered, "out-of-bounds", template, *tile.valid, *index.valid)
     index = ir.Tile(index.storage, in_use)  # the checks must not count the rest as read

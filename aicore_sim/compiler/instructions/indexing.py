@@ -1,7 +1,6 @@
 """Instructions that read or write a tile through a tile of indices."""
 
 import functools
-import operator
 from typing import Any
 
 from aicore_sim import lang as pl
@@ -9,7 +8,10 @@ from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import ELEMENTS, I16, I32, I64, U16, U32, UNSIGNED
 from aicore_sim.compiler.instructions.movement import fill
-from aicore_sim.compiler.instructions.rearranging import tiles_for
+from aicore_sim.compiler.instructions.operands import (
+    tiles_for,
+    within,
+)
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, lanes_for
 from aicore_sim.compiler.table import Form, Instruction, spelled
@@ -22,6 +24,7 @@ def _lower_indexed(unit: str, writes: bool, lowering: Lowering, op: ir.Op) -> No
     """Checks and decodes a row of indices, in vectors, and then moves their elements in order."""
     code, (data, index), size = lowering.code, op.operands, op.result.dtype.size
     table, plain = (op.result, data) if writes else (data, op.result)
+    scale = op.options.get("element_bytes", 1)  # from one element's index to the next's
     if writes:
         fill(lowering, table, ir.Value(table.dtype, constant=0))
     lanes = lanes_for([index, plain], index.shape[1], _UNROLLED)
@@ -36,11 +39,11 @@ def _lower_indexed(unit: str, writes: bool, lowering: Lowering, op: ir.Op) -> No
         if unit == "row":
             down, across = number, code.vector(range(lanes), U32) + column.to(U32)
         else:
-            element = number / size if unit == "byte" else number
+            element = number / scale
             down = element / max(table.shape[1], 1)
             across = element - down * table.shape[1]
         inside = (down < height) & (across < width)
-        inside &= (number & size - 1 if unit == "byte" else number.like(0)).equals(0)
+        inside &= (number & scale - 1).equals(0)
         used = lowering.valid_lanes(plain, column, lanes)
         with code.when((used & ~inside).any(), rarely=True):
             _report(lowering, op, unit, table, (row, column), used & ~inside)
@@ -102,7 +105,9 @@ def _by_row(b: Builder, axis: Any) -> bool:
 
 def _gather(b: Builder, instruction: Instruction, x: Any, y: Any) -> Any:
     [tile], index = tiles_for(b, instruction, x), _indices(b, y)
-    return b.emit(instruction, [tile, index], b.new_tile(tile.dtype, index.shape, index.valid))
+    options: dict[str, Any] = {"element_bytes": tile.dtype.size} if instruction is TGATHERB else {}
+    result = b.new_tile(tile.dtype, index.shape, index.valid)
+    return b.emit(instruction, [tile, index], result, **options)
 
 
 spelled(pl.take)(
@@ -117,8 +122,9 @@ def _put(b: Builder, x: Any, y: Any, shape: Any, axis: Any) -> Any:
     [tile], index = tiles_for(b, instruction, x), _indices(b, y)
     if index.shape != tile.shape:
         raise b.error(f"{describe(tile)} and its indices, {describe(index)}, must have one shape.")
-    covers = (b.apply(operator.le, *pair) for pair in zip(tile.valid, index.valid, strict=True))
     template = "the values are valid in {}x{}, but their indices only in {}x{}."
-    b.check(b.all_of(*covers), "out-of-bounds", template, *tile.valid, *index.valid)
+    b.check(
+        within(b, tile.valid, index.valid), "out-of-bounds", template, *tile.valid, *index.valid
+    )
     result = b.new_tile(tile.dtype, tile.shape if shape is None else b.tile_shape(shape))
     return b.emit(instruction, [tile, index], result)

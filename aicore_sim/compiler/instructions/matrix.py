@@ -21,9 +21,13 @@ from aicore_sim.compiler.element_types import (
     U64,
     DType,
 )
-from aicore_sim.compiler.instructions.fused import result_type
 from aicore_sim.compiler.instructions.movement import fill, moved
-from aicore_sim.compiler.instructions.rearranging import require_all_valid, tiles_for
+from aicore_sim.compiler.instructions.operands import (
+    require_all_valid,
+    result_type,
+    tiles_for,
+    within,
+)
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, lanes_for
 from aicore_sim.compiler.table import Form, Instruction, spelled
@@ -170,9 +174,8 @@ TIMG2COL = Instruction(
 
 
 def _require_valid(b: Builder, tile: ir.Tile, needed: tuple[ir.Index, ir.Index], what: str) -> None:
-    covers = (b.apply(operator.le, *pair) for pair in zip(needed, tile.valid, strict=True))
     template = f"{what} must be valid in {{}}x{{}}, and is valid in {{}}x{{}}."
-    b.check_valid(b.all_of(*covers), template, *needed, *tile.valid)
+    b.check_valid(within(b, needed, tile.valid), template, *needed, *tile.valid)
 
 
 def _shaped(b: Builder, x: Any, what: str, dtype: DType, shape: tuple[int, int]) -> ir.Tile:

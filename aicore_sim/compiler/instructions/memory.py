@@ -11,15 +11,16 @@ from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import BOOL, ELEMENTS, NUMBERS, U8
 from aicore_sim.compiler.global_memory import Elements, update_atomically, widest_atomic
 from aicore_sim.compiler.instructions import views
-from aicore_sim.compiler.instructions.elementwise import TADD, TCVT, TMAX, TMIN
+from aicore_sim.compiler.instructions.elementwise import ATOMIC_STEPS, TCVT
 from aicore_sim.compiler.instructions.movement import fill, pad_value
+from aicore_sim.compiler.instructions.operands import (
+    tensor_for,
+)
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, lanes_for
 from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 from runtime.records import round_up
-
-_ATOMICS = {"add": TADD, "max": TMAX, "min": TMIN}
 
 
 def _lower_load(lowering: Lowering, op: ir.Op) -> None:
@@ -110,7 +111,7 @@ def _converted(values: Reg, view: ir.View) -> Reg:
 
 def _lower_atomic_store(lowering: Lowering, op: ir.Op) -> None:
     (view, tile), elements = op.operands, Elements(lowering, op)
-    combine = _ATOMICS[op.options["atomic"]].compute
+    combine = ATOMIC_STEPS[op.options["atomic"]].compute
     assert combine
     elements.bypass_cache()
     elements.log()
@@ -194,12 +195,6 @@ SCALAR_LOAD = Instruction("scalar_load", Pipe.S, _lower_scalar_load, gm="read", 
 SCALAR_STORE = Instruction("scalar_store", Pipe.S, _lower_scalar_store, gm="write", cached=True)
 
 
-def _tensor(b: Builder, t: Any, name: str) -> ir.View:
-    if not isinstance(t, ir.View):
-        raise b.error(f"the first argument of `{name}` must be a tensor, not {describe(t)}.")
-    return t
-
-
 def _plane(b: Builder, view: ir.View, at: Any) -> tuple[ir.View, list[ir.Index]]:
     """The 2-D view that a tile is part of, and the tile's first row and column in it."""
     rank = len(view.axes)
@@ -236,7 +231,7 @@ def _window(
 
 @spelled(pl.load)
 def _load(b: Builder, t: Any, at: Any, shape: Any, valid: Any, pad: Any) -> Any:
-    plane, starts = _plane(b, _tensor(b, t, "pl.load"), at)
+    plane, starts = _plane(b, tensor_for(b, "pl.load", t), at)
     if shape is None:
         rest = (b.apply(operator.sub, *pair) for pair in zip(plane.shape, starts, strict=True))
         hint = " For a size that varies, load the largest and pass `valid=(rows, columns)`."
@@ -262,13 +257,13 @@ def _load(b: Builder, t: Any, at: Any, shape: Any, valid: Any, pad: Any) -> Any:
 @spelled(pl.prefetch)
 def _prefetch(b: Builder, t: Any, asynchronous: Any) -> None:
     later = b.choice(asynchronous, "`asynchronous`", (True, False))
-    b.emit(TPREFETCH_ASYNC if later else TPREFETCH, [_tensor(b, t, "pl.prefetch")])
+    b.emit(TPREFETCH_ASYNC if later else TPREFETCH, [tensor_for(b, "pl.prefetch", t)])
 
 
 @spelled(pl.store)
 def _store(b: Builder, t: Any, x: Any, at: Any = None, atomic: Any = None) -> None:
-    view, tile = _tensor(b, t, "pl.store"), b.tile(x, "what `pl.store` stores")
-    b.choice(atomic, "`atomic`", (None, *_ATOMICS))
+    view, tile = tensor_for(b, "pl.store", t), b.tile(x, "what `pl.store` stores")
+    b.choice(atomic, "`atomic`", (None, *ATOMIC_STEPS))
     is_accumulator = tile.storage.memory == "L0C"
     converts = is_accumulator and view.dtype in ELEMENTS and view.dtype.size <= tile.dtype.size
     if tile.dtype is not view.dtype and not converts:

@@ -11,6 +11,9 @@ from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import ELEMENTS, I32, NUMBERS, U32
 from aicore_sim.compiler.instructions.elementwise import TADD, TMAX, TMIN, TMUL
 from aicore_sim.compiler.instructions.movement import fill, pad_value
+from aicore_sim.compiler.instructions.operands import (
+    within,
+)
 from aicore_sim.compiler.instructions.reductions import beats
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, lanes_for
@@ -91,12 +94,8 @@ def _emit_partial(b: Builder, instruction: Instruction, operands: list[ir.Tile])
     b.require_type(instruction, x.dtype)
     if (x.dtype, x.shape) != (y.dtype, y.shape):
         raise b.error(f"{describe(x)} and {describe(y)} must have one type and shape.")
-    within = (
-        b.all_of(*(b.apply(operator.le, m, n) for m, n in zip(p.valid, q.valid, strict=True)))
-        for p, q in ((x, y), (y, x))
-    )
     b.check(
-        b.apply(operator.or_, *within),
+        b.apply(operator.or_, within(b, x.valid, y.valid), within(b, y.valid, x.valid)),
         "out-of-bounds",
         "the valid regions are {}x{} and {}x{}, and one must contain the other.",
         *x.valid,
@@ -135,9 +134,8 @@ def _partial_with_indices(spelling: Callable[..., Any], values: Instruction, bet
         if i.dtype not in (I32, U32) or (i.dtype, i.shape, j.shape) != (j.dtype, x.shape, y.shape):
             raise b.error("the indices must be both int32 or both uint32, shaped like the values.")
         for tile, index in ((x, i), (y, j)):
-            covers = (b.apply(operator.le, *n) for n in zip(tile.valid, index.valid, strict=True))
             template = "the values are valid in {}x{}, but their indices only in {}x{}."
-            b.check_valid(b.all_of(*covers), template, *tile.valid, *index.valid)
+            b.check_valid(within(b, tile.valid, index.valid), template, *tile.valid, *index.valid)
         indices = _emit_partial(b, instruction, [x, i, y, j])
         return _emit_partial(b, values, [x, y]), indices
 

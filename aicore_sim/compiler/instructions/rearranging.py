@@ -9,6 +9,10 @@ from aicore_sim import lang as pl
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import BOOL, ELEMENTS, EVERY_TYPE, U8
+from aicore_sim.compiler.instructions.operands import (
+    require_all_valid,
+    tiles_for,
+)
 from aicore_sim.compiler.lowering import Lowering, lanes_for
 from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
@@ -167,21 +171,6 @@ TSCATTER_PATTERN = _entry(
     "the columns spread out between zeros",
     False,
 )
-
-
-def tiles_for(b: Builder, instruction: Instruction, *operands: Any) -> list[ir.Tile]:
-    """The operands, which must be tiles of one type that the instruction takes."""
-    tiles = [b.tile(x, f"an operand of {instruction.mnemonic}") for x in operands]
-    if any(tile.dtype is not tiles[0].dtype for tile in tiles):
-        raise b.error(f"{' and '.join(map(describe, tiles))} must have one type.")
-    b.require_type(instruction, tiles[0].dtype)
-    return tiles
-
-
-def require_all_valid(b: Builder, tile: ir.Tile, user: str) -> None:
-    same = (b.apply(operator.eq, *pair) for pair in zip(tile.valid, tile.shape, strict=True))
-    template = f"`{user}` needs all of {describe(tile)}, and {{}}x{{}} is valid. Pad it first."
-    b.check_valid(b.all_of(*same), template, *tile.valid)
 
 
 @spelled(pl.broadcast)

@@ -10,6 +10,9 @@ from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import I32, I64
 from aicore_sim.compiler.global_memory import Elements
 from aicore_sim.compiler.instructions import views
+from aicore_sim.compiler.instructions.operands import (
+    tensor_for,
+)
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, offset_of
 from aicore_sim.compiler.table import Form, Instruction, spelled
@@ -107,15 +110,9 @@ TWAIT = Instruction(
 )
 
 
-def _tensor(b: Builder, t: Any, name: str) -> ir.View:
-    if not isinstance(t, ir.View):
-        raise b.error(f"the first argument of `{name}` must be a tensor, not {describe(t)}.")
-    return t
-
-
 @spelled(pl.peer)
 def _peer(b: Builder, t: Any, rank: Any) -> ir.View:
-    view, rank = _tensor(b, t, "pl.peer"), b.index(rank, "a rank")
+    view, rank = tensor_for(b, "pl.peer", t), b.index(rank, "a rank")
     tensor = view.tensor
     count, own = (
         b.emit(WINDOW_FIELD, [], ir.Value(I64, weak=True), tensor=tensor, name=name)
@@ -134,7 +131,7 @@ def _peer(b: Builder, t: Any, rank: Any) -> ir.View:
 
 
 def _counter(b: Builder, t: Any, index: Any, name: str) -> ir.View:
-    view = _tensor(b, t, name)
+    view = tensor_for(b, name, t)
     counter = views.subview(b, view, index)
     if counter.axes:
         raise b.error(f"`{name}` needs an integer index for each axis of {describe(view)}.")

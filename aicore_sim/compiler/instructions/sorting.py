@@ -9,13 +9,16 @@ from aicore_sim import lang as pl
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import FLOATS, I32, I64, U32, DType
-from aicore_sim.compiler.instructions.rearranging import require_all_valid, tiles_for
+from aicore_sim.compiler.instructions.operands import (
+    require_all_valid,
+    tiles_for,
+)
 from aicore_sim.compiler.llvm_text import Function, Reg
 from aicore_sim.compiler.lowering import Lowering
 from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 
-_RUN, _RECORD_BYTES, _BLOCK_UNIT, _MAX_LISTS = 32, 8, 64, 4
+RUN, _RECORD_BYTES, _BLOCK_UNIT, MOST_LISTS = 32, 8, 64, 4
 
 
 def _keys(records: Reg, dtype: DType) -> Reg:
@@ -30,21 +33,21 @@ def _lower_sort32(lowering: Lowering, op: ir.Op) -> None:
     """A record's place is the number of records that come before it."""
     code, (tile, *index), dtype = lowering.code, op.operands, op.result.dtype
     saved_keys = lowering.core_field("scratch")
-    saved_records, saved_places = saved_keys + _RUN * 8, saved_keys + _RUN * 16
-    lanes = code.vector(range(_RUN), I64)
-    with lowering.over(tile.valid, _RUN) as (row, column):
-        numbers = lowering.read(index[0], row, column, _RUN) if index else lanes + column
-        records = numbers.to(I64) << 32 | lowering.read(tile, row, column, _RUN).bits().to(I64)
+    saved_records, saved_places = saved_keys + RUN * 8, saved_keys + RUN * 16
+    lanes = code.vector(range(RUN), I64)
+    with lowering.over(tile.valid, RUN) as (row, column):
+        numbers = lowering.read(index[0], row, column, RUN) if index else lanes + column
+        records = numbers.to(I64) << 32 | lowering.read(tile, row, column, RUN).bits().to(I64)
         keys = _keys(records, dtype)
         code.store(saved_keys, keys)
         code.store(saved_records, records)
         places = code.variable(lanes.like(0))
-        with code.loop(_RUN) as k:
+        with code.loop(RUN) as k:
             rival = code.load(saved_keys + k * 8, I64) + (lanes > k).to(I64)  # even equals differ
             places.set(places.get() + (rival > keys).to(I64))
         code.store(saved_places, places.get() * _RECORD_BYTES)
         first = lowering.address(op.result, row) + column * _RECORD_BYTES
-        with code.loop(_RUN * 8, 8) as k:
+        with code.loop(RUN * 8, 8) as k:
             code.store(first + code.load(saved_places + k, I64), code.load(saved_records + k, I64))
 
 
@@ -89,9 +92,9 @@ def _lower_merge_lists(lowering: Lowering, op: ir.Op) -> None:
 
 def _lower_merge_blocks(lowering: Lowering, op: ir.Op) -> None:
     (tile, block), dtype = op.operands, op.result.dtype
-    with lowering.over(tile.valid, block * _MAX_LISTS) as (row, column):
+    with lowering.over(tile.valid, block * MOST_LISTS) as (row, column):
         size = lowering.reg(block * dtype.size)
-        lists = [(lowering.address(tile, row, column + k * block), size) for k in range(_MAX_LISTS)]
+        lists = [(lowering.address(tile, row, column + k * block), size) for k in range(MOST_LISTS)]
         _merge(lowering, dtype, lowering.address(op.result, row, column), lists)
 
 
@@ -141,7 +144,7 @@ def _sort32(b: Builder, x: Any, index: Any) -> Any:
                 f"`index` must be int32 or uint32, and one row or shaped like {describe(tile)}."
             )
         require_all_valid(b, index, "pl.sort32")
-    _require_multiple(b, tile, _RUN, "a run to sort")
+    _require_multiple(b, tile, RUN, "a run to sort")
     factor = _RECORD_BYTES // tile.dtype.size
     shape = tile.shape[0], tile.shape[1] * factor
     result = b.new_tile(tile.dtype, shape, (valid[0], b.add(0, valid[1], factor)))
@@ -150,8 +153,8 @@ def _sort32(b: Builder, x: Any, index: Any) -> Any:
 
 @spelled(pl.merge_sorted)
 def _merge_sorted(b: Builder, lists: Any) -> Any:
-    if not 2 <= len(lists) <= _MAX_LISTS:
-        raise b.error(f"`pl.merge_sorted` takes 2 to {_MAX_LISTS} tiles, not {len(lists)}.")
+    if not 2 <= len(lists) <= MOST_LISTS:
+        raise b.error(f"`pl.merge_sorted` takes 2 to {MOST_LISTS} tiles, not {len(lists)}.")
     tiles = tiles_for(b, TMRGSORT, *lists)
     for tile in tiles:
         _require_multiple(b, tile, _RECORD_BYTES // tile.dtype.size, "a record")
@@ -168,5 +171,5 @@ def _merge_blocks(b: Builder, x: Any, block: Any) -> Any:
     [tile], block = tiles_for(b, TMRGSORT_BLOCKS, x), b.static(b.index(block, "`block`"), "`block`")
     if block < 1 or block % _BLOCK_UNIT:
         raise b.error(f"a block's columns must be a multiple of {_BLOCK_UNIT}, not {block}.")
-    _require_multiple(b, tile, block * _MAX_LISTS, "a group of four blocks")
+    _require_multiple(b, tile, block * MOST_LISTS, "a group of four blocks")
     return b.emit(TMRGSORT_BLOCKS, [tile, block], b.new_tile(tile.dtype, tile.shape, tile.valid))
