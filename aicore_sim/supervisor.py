@@ -17,8 +17,7 @@ from functools import partial
 import llvmlite.binding as llvm
 
 from aicore_sim import abi, metadata
-from aicore_sim.core.runner_records import LOOK_SIGNAL
-from aicore_sim.runners.keeper import Keeper
+from aicore_sim.runners.keeper import KEEPER_SIGNALS, Keeper
 from runtime import logs
 from runtime.board import OUT_OF_MEMORY_STATUS, Callable
 from runtime.global_memory import GlobalMemory
@@ -28,7 +27,7 @@ from runtime.machine_code import LoadedObject
 
 _TICK_SECONDS = 0.004
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
-_WATCHED = {signal.SIGCHLD, signal.SIGIO, signal.SIGTERM, signal.SIGHUP, LOOK_SIGNAL}
+_WATCHED = {signal.SIGCHLD, signal.SIGIO, signal.SIGTERM, signal.SIGHUP, *KEEPER_SIGNALS}
 _AICPU, _RUNNER = -1, -2  # among worker indices
 
 

@@ -16,6 +16,7 @@ from runtime.global_memory import GlobalMemory
 from runtime.libc import libc
 from runtime.machine_code import LoadedObject
 
+KEEPER_SIGNALS = {LOOK_SIGNAL, signal.SIGALRM}
 _WATCH_SECONDS = 0.05
 
 
@@ -34,15 +35,13 @@ class Keeper:
         self._looked_ns = 0
         self._looks_again = False
 
-    def wait_for_signal(self, signals: set[int]) -> int | None:
-        """The supervisor's wait, which must include LOOK_SIGNAL. None if only time has passed."""
-        if not self._looks_again:
-            number: int | None = signal.sigwait(signals)
-        else:
-            received = signal.sigtimedwait(signals, _WATCH_SECONDS)
-            number = received.si_signo if received else None
+    def wait_for_signal(self, signals: set[int]) -> int:
+        """The supervisor's wait, which must include KEEPER_SIGNALS."""
+        # Not `sigtimedwait`: if the process is stopped past the timeout, Python returns garbage.
+        number = signal.sigwait(signals)
         if self._looks_again or number == LOOK_SIGNAL:
             self._look()
+            signal.setitimer(signal.ITIMER_REAL, _WATCH_SECONDS if self._looks_again else 0)
         return number
 
     def _look(self) -> None:
