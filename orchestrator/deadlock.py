@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from orchestrator.diagnosis import Diagnosis
 
 _LISTED_WAITERS = 24
-_last_stalled: "weakref.WeakKeyDictionary[threading.Thread, float]" = weakref.WeakKeyDictionary()
+# When each thread last waited for devices that were getting nowhere.
+_last_stuck: "weakref.WeakKeyDictionary[threading.Thread, float]" = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -48,7 +49,7 @@ class DeadlockWatch:
         self._quiet_since = 0.0
 
     def look(self, host_is_busy: bool) -> None:
-        now = _last_stalled[threading.current_thread()] = time.monotonic()
+        now = time.monotonic()
         with self._lock:
             ranks = [rank for _, rank in sorted(self.ranks.items()) if is_up(rank.connection)]
             waiters = [(rank, core) for rank in ranks for core in _waiting_cores(rank.connection)]
@@ -57,6 +58,8 @@ class DeadlockWatch:
                 return
             if self._condemn_stuck(waiters) or (progress := progress_if_quiet(ranks)) is None:
                 return
+            if not host_is_busy:
+                _last_stuck[threading.current_thread()] = now
             if progress != self._progress:
                 self._progress, self._quiet_since = progress, now
                 for rank in ranks:
@@ -149,6 +152,6 @@ def progress_if_quiet(ranks: list["Diagnosis"]) -> object:
 def _other_threads_may_submit(now: float) -> bool:
     """Daemon threads are taken to be a library's, such as a notebook's."""
     return any(
-        not thread.daemon and now - _last_stalled.get(thread, 0) > 2 * NAP_SECONDS
+        not thread.daemon and now - _last_stuck.get(thread, 0) > 2 * NAP_SECONDS
         for thread in threading.enumerate()
     )

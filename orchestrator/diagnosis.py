@@ -11,7 +11,7 @@ from aicore_sim.hazard_reports import explain_hazard, explain_stale_line, writer
 from orchestrator.activity import describe_snapshot
 from orchestrator.call_site import CallSite, source_of
 from orchestrator.connection import Connection
-from orchestrator.deadlock import DeadlockWatch, Verdict
+from orchestrator.deadlock import DeadlockWatch, Verdict, is_up
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.variants import Loaded
 from orchestrator.races import RaceWatch, explain_race, race_behind
@@ -102,7 +102,7 @@ class Diagnosis:
         who = f"rank {connection.rank}"
         if not connection.state.open:
             return f"{who} has been closed"
-        if connection.board.lost or connection.supervisor.poll() is not None:
+        if not is_up(connection):
             return f"{who} has lost its AICPU"
         connection.collect_failures()
         if not connection.failures:
@@ -162,11 +162,9 @@ class Diagnosis:
             return f"kernel `{loaded.name}`"
         place = core % CORES_PER_CLUSTER
         kernel = loaded.cluster_parts[place] if loaded.cluster_parts else loaded.name
-        name = core_name(core)
         rank = f" of rank {self.connection.rank}" * (len(self.watch.ranks) > 1)
-        return f"kernel `{kernel}` on core {name}{rank}" + f", block {block} of {blocks}" * (
-            blocks > 1
-        )
+        which = f", block {block} of {blocks}" * (blocks > 1)
+        return f"kernel `{kernel}` on core {core_name(core)}{rank}{which}"
 
     def _hazard(self, failure: Failure, site: Site) -> tuple[str, str]:
         sites = self.launcher.variants.loaded[failure.callable].sites

@@ -161,3 +161,23 @@ def test_a_window_is_freed_only_once_every_rank_is_done_with_it():
             group.window(1 << 18)
             group.wait()
         assert device.statistics().gm_bytes < 8 << 20
+
+
+def test_a_wait_survives_while_the_sending_thread_waits_for_another_device(device):
+    def send_after_other_work():
+        other.wait()
+        device.submit(send, counters)
+
+    with Device() as other:
+        gate = Gate(other)
+        other.submit(gated_fill, gate.tensor, other.empty(8), 0.0)
+        counters, out = start_receiver(device)
+        opener, sender = (
+            threading.Timer(0.4, gate.open),
+            threading.Thread(target=send_after_other_work),
+        )
+        opener.daemon = True
+        opener.start()
+        sender.start()
+        assert out.item() == 1
+        sender.join()

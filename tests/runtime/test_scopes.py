@@ -85,6 +85,7 @@ def test_a_slow_task_does_not_block_alloc_while_the_heap_has_room(device):
     for _ in range(40):
         with device.scope():
             device.alloc(1 << 18)
+    assert device.statistics().unretired == 1
     gate.open()
     device.wait()
 
