@@ -75,11 +75,13 @@ def _build() -> list[bytes]:
             )
             builders.append(stack.enter_context(builder))
             stack.callback(builder.kill)
+        objects = []
         for builder, file in zip(builders, files, strict=True):
-            if builder.wait():
-                raise _not_compiled(builder.returncode)
+            status = builder.wait()  # always 0 if the program ignores SIGCHLD
             file.seek(0)
-        objects = [file.read() for file in files]
+            objects.append(file.read())
+            if status or not objects[-1]:
+                raise _not_compiled(status)
     log.info("compiled the runtime", seconds=round(time.monotonic() - started, 1))
     return objects
 

@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import operator
 import struct
-import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -49,8 +48,8 @@ class Printer:
             self._unshown = [piece for piece in self._unshown if piece.task >= below]
             ready.sort(key=operator.itemgetter(slice(-1)))  # stable, so each thread's keep order
             blocks = itertools.groupby(ready, operator.itemgetter(slice(4)))
-            sys.stdout.write("".join(line for _, pieces in blocks for line in _lines(pieces)))
-            sys.stdout.flush()
+            text = "".join(line for _, pieces in blocks for line in _lines(pieces))
+            print(text, end="", flush=True)
         dropped = sum(ring.dropped for ring in self._rings)
         if dropped > self._dropped:
             logs.logger().warning(

@@ -14,6 +14,11 @@ _QUIET_SECONDS = 1.0  # a shorter run shows nothing
 _FRAME_SECONDS = 0.2
 _WIDTH = 24
 _ERASE = "\r\x1b[K"
+# Held while writing to the terminal. Forked in the middle of a frame, a child could never print.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 @contextlib.contextmanager
@@ -37,7 +42,7 @@ def progress_bar(device: Device) -> Iterator[None]:
 class _Bar:
     def __init__(self, device: Device, terminal: TextIO) -> None:
         self._device, self._terminal = device, terminal
-        self.stopped, self.lock = threading.Event(), threading.RLock()
+        self.stopped = threading.Event()
         self.mid_line = False  # the program has begun a line, such as a prompt
         self._shown, self._tasks, self._started = False, 0, time.monotonic()
 
@@ -45,9 +50,9 @@ class _Bar:
         self.stopped.wait(_QUIET_SECONDS)
         with contextlib.suppress(OSError):  # the terminal may hang up
             while not self.stopped.wait(_FRAME_SECONDS):
-                with self.lock:
+                with _lock:
                     self._draw(None if self.mid_line else self._text())
-            with self.lock:
+            with _lock:
                 self.erase()
 
     def _text(self) -> str | None:
@@ -87,7 +92,7 @@ class _Shared:
         self._stream, self._bar = stream, bar
 
     def write(self, text: str) -> int:
-        with self._bar.lock:
+        with _lock:
             if text:
                 self._bar.erase()
                 self._bar.mid_line = not text.endswith("\n")

@@ -3,6 +3,8 @@ import os
 import pty
 import select
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -130,3 +132,29 @@ def test_activity_is_described_with_a_very_long_chain_of_readers():
             dev.submit(copy, x, row)
         wait_for(lambda: "more tasks wait" in dev.activity()[-1])
         dev.close()
+
+
+FORKS_IN_A_FRAME = """
+import os, signal, sys, threading
+from orchestrator import progress
+
+drawing, forking = threading.Event(), threading.Event()
+os.register_at_fork(before=forking.set)
+progress._QUIET_SECONDS = 0
+progress._Bar._text = lambda bar: drawing.set() or forking.wait() and None
+with progress.progress_bar(None):
+    drawing.wait()
+    if not (child := os.fork()):
+        signal.alarm(10)
+        print("from the child", file=sys.stderr)
+        os._exit(7)
+    sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+def test_a_child_that_is_forked_while_the_bar_is_drawn_can_print(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = pty.openpty()
+    with open(screen, "rb"), open(terminal, "wb") as stderr:
+        status = subprocess.call([sys.executable, "-c", FORKS_IN_A_FRAME], stderr=stderr)
+    assert status == 7
