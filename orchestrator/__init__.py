@@ -2,7 +2,9 @@
 
 import importlib
 
-TYPE_CHECKING = False  # importing `typing` for this would slow every command's start
+# Importing `typing` for this would slow every command's start. Without the annotation, jedi takes
+# the block below for dead code, and completes nothing in it.
+TYPE_CHECKING: bool = False
 if TYPE_CHECKING:
     from orchestrator.device import Device
     from orchestrator.graph import Graph
@@ -46,3 +48,8 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES.get(name, "runtime.errors")), name)
+
+
+def __dir__() -> list[str]:
+    """What a notebook's Tab key offers."""
+    return [*globals(), *__all__]

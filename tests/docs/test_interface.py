@@ -8,6 +8,9 @@ import re
 import subprocess
 import sys
 
+import jedi
+import pytest
+
 import orchestrator
 from aicore_sim import lang as pl
 from orchestrator import collectives
@@ -84,6 +87,29 @@ def test_editors_can_document_every_name():
         assert value.__doc__, name
         if inspect.isfunction(value):
             assert set(value.__annotations__) == {*inspect.signature(value).parameters, "return"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "names"),
+    [
+        ("from aicore_sim import lang as pl; pl.", pl.__all__),
+        ("from orchestrator import ", orchestrator.__all__),
+        ("import orchestrator; orchestrator.Device().", ["submit", "tensor", "wait"]),
+        ("import orchestrator; orchestrator.Device().zeros(1).", ["numpy", "copy_from"]),
+    ],
+)
+def test_jedi_completes_and_documents(typed, names, monkeypatch, tmp_path_factory):
+    """Many editors use it. It reads the source, and runs none of it."""
+    monkeypatch.setattr(jedi.settings, "cache_directory", str(tmp_path_factory.getbasetemp()))
+    script = jedi.Script(
+        typed, project=jedi.Project(ROOT), environment=jedi.InterpreterEnvironment()
+    )
+    offered = {completion.name: completion for completion in script.complete()}
+    assert not [name for name in names if name not in offered or not offered[name].docstring(True)]
+
+
+def test_a_notebook_offers_the_names_that_are_imported_on_first_use():
+    assert set(orchestrator.__all__) <= set(dir(orchestrator))
 
 
 TYPED_NUMBERS = """
