@@ -11,7 +11,7 @@ import itertools
 import operator
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,10 +137,10 @@ class Graph:
             check_tensor(self._transfers.connection, tensor, "a tensor of the graph")
         if not swap and self._unswapped is not None:
             return self._unswapped
-        self._check_aliasing(plan, list(swap.values()))
+        layouts = [self._layout(new) for new in swap.values()]
+        self._check_aliasing(plan, list(swap.values()), layouts)
         claims = b"".join(
-            _claim(self._layout(new), slot.access)
-            for new, slot in zip(swap.values(), plan.swapped, strict=True)
+            _claim(layout, slot.access) for layout, slot in zip(layouts, plan.swapped, strict=True)
         )
         header = Binding(
             serial=next(_serials),
@@ -176,21 +176,28 @@ class Graph:
 
     def _new_plan(self, keys: list[Tensor], site: CallSite) -> _Plan:
         assert self._records is not None
-        unclaimed: defaultdict[Allocation, list[Argument]] = defaultdict(list)
-        for argument in self._arguments:
-            if argument.tensor.size:
-                unclaimed[argument.tensor._allocation].append(argument)
+        unclaimed = {each.offset: each for each in self._arguments if each.tensor.size}
+        recorded, outers = list(unclaimed.values()), [self._layout(key) for key in keys]
+        inners = {each.offset: self._layout(each.tensor) for each in recorded}
+        near: list[list[Argument]] = [[] for _ in keys]
+        for number, other in _within_reach(outers, list(inners.values())):
+            if recorded[other].tensor._allocation is keys[number]._allocation:
+                near[number].append(recorded[other])
         swapped = []
-        for key in keys:
-            inside, unclaimed[key._allocation] = self._split(key, unclaimed[key._allocation])
-            swapped.append(_Slot(self._layout(key), _joint_access(inside), inside))
+        for key, outer, arguments in zip(keys, outers, near, strict=True):
+            inside = self._inside(key, [each for each in arguments if each.offset in unclaimed])
+            swapped.append(_Slot(outer, _joint_access(inside), inside))
+            for argument in inside:
+                del unclaimed[argument.offset]
+        by_allocation: defaultdict[Allocation, list[Argument]] = defaultdict(list)
+        for argument in unclaimed.values():
+            by_allocation[argument.tensor._allocation].append(argument)
         fixed = {}
-        for allocation, arguments in unclaimed.items():
-            if arguments:
-                first = min(argument.origin for argument in arguments)
-                end = max(self._layout(argument.tensor).end for argument in arguments)
-                layout = _Layout(allocation.block.buffer, first, (end - first,), (1,))
-                fixed[layout.buffer] = _Slot(layout, _joint_access(arguments), arguments)
+        for allocation, arguments in by_allocation.items():
+            first = min(argument.origin for argument in arguments)
+            end = max(inners[argument.offset].end for argument in arguments)
+            layout = _Layout(allocation.block.buffer, first, (end - first,), (1,))
+            fixed[layout.buffer] = _Slot(layout, _joint_access(arguments), arguments)
         moves = [
             (argument.offset, number, argument.origin - slot.layout.origin)
             for number, slot in enumerate([*swapped, *fixed.values()])
@@ -203,20 +210,16 @@ class Graph:
         scoped = [tensor for tensor in firsts if tensor._allocation.scope]
         return _Plan(swapped, fixed, b"".join(claims), self._transfers.upload(table, site), scoped)
 
-    def _split(
-        self, key: Tensor, arguments: list[Argument]
-    ) -> tuple[list[Argument], list[Argument]]:
-        """The arguments that lie inside the key, and those that lie outside it."""
+    def _inside(self, key: Tensor, arguments: list[Argument]) -> list[Argument]:
+        """The arguments that lie inside the key. The others must lie outside it."""
         outer = self._layout(key)
         inside: list[Argument] = []
-        outside: list[Argument] = []
         covered = None
         if outer.end - outer.origin != key.size:  # it has gaps
             covered = np.zeros(outer.end - outer.origin, bool)
             np.ndarray(outer.shape, bool, covered, 0, outer.strides)[...] = True
         for argument in arguments:
             if not np.shares_memory(argument.tensor._view, key._view):
-                outside.append(argument)
                 continue
             inner = self._layout(argument.tensor)
             within = outer.origin <= inner.origin and inner.end <= outer.end
@@ -234,18 +237,15 @@ class Graph:
                 f"no recorded argument lies inside the key of `swap` of shape {key.shape}, other "
                 "than the graph's own temporaries and what an earlier key took"
             )
-        return inside, outside
+        return inside
 
-    def _check_aliasing(self, plan: _Plan, values: list[Tensor]) -> None:
+    def _check_aliasing(self, plan: _Plan, values: list[Tensor], layouts: list[_Layout]) -> None:
         """The recorded order is right only if what was apart, and is written, stays apart."""
-        placed = list(zip(values, plan.swapped, strict=True))
-        for number, (value, slot) in enumerate(placed):
-            others = [
-                (other, other_slot.access)
-                for other, other_slot in placed[:number]
-                if other._allocation is value._allocation
-            ]
-            layout = self._layout(value)
+        near: list[list[tuple[Tensor, int]]] = [[] for _ in values]
+        for number, earlier in _within_reach(layouts, layouts) if len(values) > 1 else ():
+            if earlier < number:
+                near[number].append((values[earlier], plan.swapped[earlier].access))
+        for value, layout, slot, others in zip(values, layouts, plan.swapped, near, strict=True):
             rest = plan.fixed.get(layout.buffer)
             if rest and rest.layout.origin < layout.end and layout.origin < rest.layout.end:
                 others += ((argument.tensor, argument.access) for argument in rest.arguments)
@@ -263,6 +263,20 @@ class Graph:
         pairs = zip(view.shape, view.strides, strict=True)
         strides = tuple(stride // view.itemsize if size > 1 else 1 for size, stride in pairs)
         return _Layout(block.buffer, start // view.itemsize, view.shape or (1,), strides or (1,))
+
+
+def _within_reach(left: list[_Layout], right: list[_Layout]) -> Iterator[tuple[int, int]]:
+    """The numbers of a left and a right view that may overlap, without trying every pair."""
+    starts = sorted(
+        ((layout.buffer, layout.origin), (layout.buffer, layout.end), side, number)
+        for side, layouts in enumerate((left, right))
+        for number, layout in enumerate(layouts)
+    )
+    begun: list[list[tuple[tuple[int, int], int]]] = [[], []]
+    for start, end, side, number in starts:
+        begun[1 - side] = [other for other in begun[1 - side] if other[0] > start]
+        yield from ((other, number) if side else (number, other) for _, other in begun[1 - side])
+        begun[side].append((end, number))
 
 
 def _joint_access(arguments: list[Argument]) -> int:

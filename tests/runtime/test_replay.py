@@ -144,6 +144,21 @@ def test_views_of_one_tensor_can_be_swapped(device):
     np.testing.assert_array_equal(columns.numpy(), expected)
 
 
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_many_views_of_one_tensor_are_swapped_at_once(device, by_columns):
+    x, y = device.zeros((40, 40)), device.zeros((40, 40))
+    olds, news = (list(t.T if by_columns else t) for t in (x, y))
+    with device.record() as graph:
+        for number, view in enumerate(olds):
+            device.submit(fill, view, float(number))
+    order = np.random.default_rng(0).permutation(40)
+    swap = {olds[old]: news[new] for new, old in enumerate(order)}
+    graph.replay(swap)
+    assert (order == (y.T if by_columns else y).numpy().T).all() and not x.numpy().any()
+    with raises("invalid-args", "overlap"):
+        graph.replay(swap | {olds[order[3]]: news[30]})
+
+
 @pytest.mark.parametrize(
     ("swap", "cause"),
     [
