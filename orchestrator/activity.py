@@ -38,9 +38,12 @@ def describe_activity(diagnosis: "Diagnosis") -> list[str]:
     return [*diagnosis.running(), f"the AICPU does not answer; {left:,} tasks have not retired"]
 
 
-def note_activity(error: BaseException, ranks: list["Diagnosis"]) -> None:
-    """After Ctrl-C: have the traceback say what the devices were doing, once."""
+def note_activity(error: BaseException, diagnosis: "Diagnosis") -> None:
+    """After Ctrl-C: have the traceback say what the group's devices were doing, once."""
     if not any(note.startswith(INTERRUPTED) for note in getattr(error, "__notes__", ())):
+        ranks = [rank for _, rank in sorted(diagnosis.watch.ranks.items())]
+        for rank in ranks:
+            rank.connection.show_prints(unfinished_too=True)  # a hung kernel's are the best clue
         lines = [line for rank in ranks for line in describe_activity(rank)]
         error.add_note("\n  ".join([INTERRUPTED, *(lines or ["no task was running or waiting"])]))
 

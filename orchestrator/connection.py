@@ -64,6 +64,7 @@ class Connection:
         self.settings, self.leader, self.rank = settings, leader, rank
         # Called now and then while a wait has no end in sight. Weak, so that it makes no cycle.
         self.on_stall: weakref.WeakMethod[Any] | None = None
+        self.on_interrupt: weakref.WeakMethod[Any] | None = None  # for Ctrl-C during a wait
         self.lock = threading.RLock()  # for everything but `enqueue`, which the GIL makes atomic
         self.failures: list[Failure] = []  # in the order that the AICPU numbered them
         self.printer: Printer | None = None  # once a kernel that prints is loaded
@@ -179,13 +180,21 @@ class Connection:
         """Wait for every task below `retired`, or for the host access `access` to be granted."""
         nap_ns = int(min(timeout or NAP_SECONDS, NAP_SECONDS) * 1e9)
         started = time.monotonic()
-        while not self._wait(self.memory.address, retired, access, nap_ns):
-            self.check_alive()
-            if timeout is None:
-                self.stalled()
-            elif time.monotonic() - started >= timeout:
-                return False
+        try:
+            while not self._wait(self.memory.address, retired, access, nap_ns):
+                self.check_alive()
+                if timeout is None:
+                    self.stalled()
+                elif time.monotonic() - started >= timeout:
+                    return False
+        except KeyboardInterrupt as interrupt:
+            self.interrupted(interrupt)
+            raise
         return True
+
+    def interrupted(self, interrupt: KeyboardInterrupt) -> None:
+        if note := self.on_interrupt and self.on_interrupt():
+            note(interrupt)
 
     def has_retired(self, retired: int, seconds: float) -> bool:
         """Wait this long at most, and raise nothing."""

@@ -80,6 +80,7 @@ class Device:
             settings, leader._connection if leader else None, rank
         )
         connection = self._connection
+        connection.on_interrupt = weakref.WeakMethod(self._note_ending)
         self._peers: list[Device] = []  # of ranks 1 and up
         self._windows = Windows()
         self._discarded_graphs: deque[Tensor] = deque()
@@ -121,9 +122,9 @@ class Device:
         self._report_to_job()
         return True
 
-    def tensor(self, array: "ArrayLike") -> Tensor:
-        """A copy in GM of a numpy array or a DLPack tensor."""
-        return self._transfers.upload(array, caller())
+    def tensor(self, array: "ArrayLike", dtype: "DTypeLike | None" = None) -> Tensor:
+        """A copy in GM of an array or a DLPack tensor. `dtype` converts as `copy_from` does."""
+        return self._transfers.upload(array, caller(), dtype)
 
     def zeros(self, shape: "Shape", dtype: "DTypeLike" = "float32") -> Tensor:
         """A tensor of zeros."""
@@ -212,11 +213,7 @@ class Device:
         connection.check_open()
         submitted = connection.state.submitted
         started = time.monotonic_ns() if connection.journal else 0
-        try:
-            connection.wait_until(submitted)
-        except KeyboardInterrupt as interrupt:
-            self._note_ending(interrupt)
-            raise
+        connection.wait_until(submitted)
         if connection.journal:
             connection.journal.note_wait(submitted, started)
         self._diagnosis.races.after_draining(self._diagnosis)
@@ -232,7 +229,11 @@ class Device:
         while connection.retired() < submitted:
             # Each sleep is a tenth of the time so far, which bounds both the delay and the cost.
             now = time.monotonic()
-            await asyncio.sleep(min((now - started) / 10, NAP_SECONDS) * (now - started > 1e-3))
+            try:
+                await asyncio.sleep(min((now - started) / 10, NAP_SECONDS) * (now - started > 1e-3))
+            except asyncio.CancelledError as cancelled:  # which is how Ctrl-C reaches a coroutine
+                note_activity(cancelled, self._diagnosis)
+                raise
             connection.check_alive()
             if now - looked >= NAP_SECONDS:
                 looked = now
@@ -256,9 +257,9 @@ class Device:
         return describe_activity(self._diagnosis)
 
     def _note_ending(self, error: BaseException) -> None:
-        """Before the device is closed because of this error."""
+        """When this error ends a wait, or is about to close the device."""
         if isinstance(error, KeyboardInterrupt):
-            note_activity(error, [rank for _, rank in sorted(self._diagnosis.watch.ranks.items())])
+            note_activity(error, self._diagnosis)
         if self._tracer:
             self._tracer.note_error(error)
 

@@ -112,11 +112,15 @@ def _settle(rank: "Diagnosis") -> bool:
         others = (other.connection for other in ranks if other is not rank)
         awaited += ((other, other.state.submitted) for other in others if other.board.has_windows)
     progress = None
-    for other, task in awaited:
-        while is_up(other) and not other.has_retired(task, _SETTLE_SECONDS):
-            earlier, progress = progress, progress_if_quiet(ranks)
-            if progress is not None and progress == earlier:
-                return True
+    try:
+        for other, task in awaited:
+            while is_up(other) and not other.has_retired(task, _SETTLE_SECONDS):
+                earlier, progress = progress, progress_if_quiet(ranks)
+                if progress is not None and progress == earlier:
+                    return True
+    except KeyboardInterrupt as interrupt:
+        connection.interrupted(interrupt)
+        raise
     return board.spreads != connection.history.spreads
 
 

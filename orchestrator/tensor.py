@@ -120,6 +120,13 @@ class Tensor:
     def __bool__(self) -> bool:
         raise invalid_args("a tensor has no truth value on the host; read it with `.item()`")
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float):  # or `while flag[0] != 1` would never end
+            raise invalid_args("a tensor is not a number on the host; read it with `.item()`")
+        return NotImplemented
+
+    __hash__ = object.__hash__
+
     def __reduce__(self) -> Any:
         raise invalid_args("a tensor cannot be copied or pickled; its `.numpy()` can")
 

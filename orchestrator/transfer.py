@@ -33,9 +33,10 @@ class Transfers:
         self._gm = np.frombuffer(memoryview(connection.memory.bytes), np.uint8)
         self._dtypes: dict[Any, np.dtype] = {}
 
-    def upload(self, source: Any, site: CallSite) -> Tensor:
-        array = as_array(source)
-        tensor = self._create(array.shape, array.dtype, site, temporary=False)
+    def upload(self, source: Any, site: CallSite, dtype: Any = None) -> Tensor:
+        array = as_array(source, None if dtype is None else self.checked_dtype(dtype))
+        dtype = array.dtype if dtype is None else dtype
+        tensor = self._create(array.shape, dtype, site, temporary=False)
         self._copy(tensor, array)
         return tensor
 
@@ -170,7 +171,7 @@ class Transfers:
             raise invalid_args(f"{description!r} is not a dtype: {error}") from None
         if name not in DTYPE_CODES:
             raise invalid_args(
-                f"the chip has no {name}; convert it, for example with `.astype(np.float32)`. "
+                f"the chip has no {name}; name a type, as in `dev.tensor(array, np.float32)`. "
                 f"Tensors hold {', '.join(DTYPE_CODES)}."
             )
         dtype = self._dtypes[description] = as_dtype(name)  # by name, for native byte order

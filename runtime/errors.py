@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import sys
 from typing import NamedTuple
 
 
@@ -85,12 +86,24 @@ class SourceLine(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return f"{os.path.basename(_shown_name(self.file))}:{self.line}"
 
     def quoted(self, label: str) -> str:
         """An indented row of a message: the label, the full location and the line's text."""
         text = linecache.getline(self.file, self.line).strip()
-        return f"  {label} {self.file}:{self.line}" + (f"\n      {text}" if text else "")
+        place = f"{_shown_name(self.file)}:{self.line}"
+        return f"  {label} {place}" + (f"\n      {text}" if text else "")
+
+
+def _shown_name(file: str) -> str:
+    """A notebook's cell is `In[3]` to its author, and a file with a random name to Python."""
+    shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
+    cell_of = shell and getattr(shell.compile, "format_code_name", None)  # IPython 7 has none
+    if not cell_of or not (cell := cell_of(file)):
+        return file
+    name: str = cell[1]
+    linecache.cache[name] = (0, None, linecache.getlines(file), name)  # for a trace's excerpts
+    return name
 
 
 def format_bytes(count: int) -> str:

@@ -130,7 +130,8 @@ def _extents(value: Any, name: str, most: int) -> tuple[int, ...]:
 def _count(value: Any, role: str, most: int) -> int:
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not whole or not 1 <= value <= most:
-        raise invalid_args(f"{role} must be from 1 to {most:,}, not {_described(value)}")
+        kind = "" if whole else "an int "
+        raise invalid_args(f"{role} must be {kind}from 1 to {most:,}, not {_described(value)}")
     return int(value)
 
 

@@ -21,7 +21,8 @@ from runtime.journal import EDGE_KINDS
 
 _ASSETS = Path(__file__).parent / "assets"
 _SCRIPTS = ("run.js", "timeline.js", "graph.js", "panels.js")
-_QUOTED_LINE = re.compile(r"^  ([a-z][a-z ]*?) (/.+):(\d+)$", re.MULTILINE)  # `SourceLine.quoted`
+# What `SourceLine.quoted` writes, for a file or a notebook's cell.
+_QUOTED_LINE = re.compile(r"^  ([a-z][a-z ]*?) (/.+|In\[\d+\]):(\d+)$", re.MULTILINE)
 _CONTEXT_LINES = 3
 
 

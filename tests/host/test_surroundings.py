@@ -1,4 +1,4 @@
-"""Notebooks, other array libraries, and machines that are short of something."""
+"""Other array libraries, and machines that are short of something."""
 
 import os
 import subprocess
@@ -10,48 +10,11 @@ import pytest
 
 from tests.runtime.kernels import increment, raises
 
-NOTEBOOK = '''
-from IPython.core.interactiveshell import InteractiveShell
-
-shell = InteractiveShell.instance()
-KERNEL = """
-%env IGNORED=1
-@pl.kernel
-def poke(x: pl.InOut, i: int):
-    x[i] = step(x[i])
-"""
-for cell in [
-    "from aicore_sim import lang as pl; from orchestrator import Device",
-    "dev = Device(); x = dev.zeros(2)",
-    "@pl.func\\ndef step(v):\\n    return v + 1",
-    KERNEL,
-    "dev.submit(poke, x, 0); print('first', x.numpy())",
-    "@pl.func\\ndef step(v):\\n    return v + 10",
-    "dev.submit(poke, x, 0); print('new helper', x.numpy())",
-    KERNEL.replace("x[i] =", "x[i + 1] ="),
-    "dev.submit(poke, x, 0); await dev.wait_async(); print('new kernel', x.numpy())",
-    "dev.submit(poke, x, 1); dev.wait()",
-]:
-    shell.run_cell(cell, store_history=True)
-'''
-
 
 def python(code, *arguments, **environment):
     command = [sys.executable, "-c", code, *arguments]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
     return result.stdout + result.stderr
-
-
-def test_kernels_can_be_defined_and_redefined_in_a_notebook(tmp_path):
-    output = python(NOTEBOOK, IPYTHONDIR=str(tmp_path))
-    for expected in (
-        "first [1. 0.]",
-        "new helper [11.  0.]",
-        "new kernel [11. 21.]",
-        "[out-of-bounds]",
-        "x[i + 1] = step(x[i])",
-    ):
-        assert expected in output
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int8, np.bool_, ml_dtypes.bfloat16])

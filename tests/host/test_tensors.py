@@ -53,6 +53,8 @@ def test_views_follow_numpy(device, view):
         (lambda x: x.transpose(0, 0, 1), "transpose"),
         (lambda x: x.item(), "one element"),
         (lambda x: x.__setitem__(0, 1), "copy_from"),
+        (lambda x: x[0, 0, 0] == 1, "`.item()`"),
+        (lambda x: x[0, 0, 0] != 0.5, "`.item()`"),
         (lambda x: x.copy_from(np.zeros((6, 8), np.float32)), "(6, 8)"),
         (lambda x: x.copy_from("text"), "str"),
     ],
@@ -78,6 +80,16 @@ def test_sources_may_be_big_endian_or_dlpack(device):
 
     for source in (ARRAY.astype(">f4"), Foreign()):
         np.testing.assert_array_equal(device.tensor(source).numpy(), ARRAY, strict=True)
+
+
+def test_a_tensor_can_be_converted_on_its_way_in(device):
+    for source in ([1.0, 2.0], np.array([1, 2], np.int8), np.array([1.0, 2.0001])):
+        expected = np.array([1, 2], np.float16)
+        np.testing.assert_array_equal(
+            device.tensor(source, np.float16).numpy(), expected, strict=True
+        )
+    with raises("invalid-args", "fit in int8"):
+        device.tensor([128], np.int8)
 
 
 def test_copies_never_change_a_value_silently(device):

@@ -50,6 +50,7 @@ def test_activity_looks_inside_replays_and_through_joins(device):
     graph.replay()
     device.submit(increment, x)
     try:
+        wait_for(lambda: any("`gated_fill`" in line for line in device.running()))
         core, outside, readers, writer = wait_for(
             lambda: len(lines := device.activity()) == 4 and lines
         )
