@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from runtime.board import NO_SITE
 from runtime.errors import SourceLine
 
 CoreType = Literal["aic", "aiv"]
@@ -32,12 +33,22 @@ class TensorUse(NamedTuple):
     signals_only: bool = False  # only notified or waited on, so such tasks need no order
 
 
+class FixedAccess(NamedTuple):
+    """See `runtime.board.FixedAccess`."""
+
+    elements: int = 0
+    load_site: int = NO_SITE
+    store_site: int = NO_SITE
+
+
 class Watching(NamedTuple):
     """What the checks between cores need to know of a kernel."""
 
     logged_slots: int = 0  # a bit for each tensor whose accesses it can log
     atomic_slots: int = 0  # and for each of those that it only updates atomically
+    private_slots: int = 0  # or on which its blocks cannot race
     order: int = 0  # see `runtime.history`
+    fixed_accesses: tuple[FixedAccess, ...] | None = None  # by slot, if that is all that it does
 
 
 class Capture(NamedTuple):

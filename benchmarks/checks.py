@@ -46,6 +46,27 @@ def smooth(x: pl.InOut, steps: int) -> None:
 
 
 @pl.kernel
+def add_listed_tiles(x: pl.In, y: pl.In, corners: pl.In, out: pl.Out) -> None:
+    at = (corners[pl.block_idx.x, 0], corners[pl.block_idx.x, 1])
+    pl.store(out, pl.load(x, at, TILE) + pl.load(y, at, TILE), at)
+
+
+@pl.kernel
+def smooth_in_turn(x: pl.InOut, steps: int) -> None:
+    for step in range(steps):
+        mine, following = (pl.block_idx.x + step) % 16, (pl.block_idx.x + step + 1) % 16
+        mean = (pl.load(x[mine]) + pl.load(x[following])) * 0.5
+        pl.sync_all()
+        pl.store(x[mine], mean)
+        pl.sync_all()
+
+
+@pl.kernel
+def increment_part(x: pl.InOut, part: int) -> None:
+    pl.store(x[part], pl.load(x[part]) + 1)
+
+
+@pl.kernel
 def running_sum(x: pl.In, out: pl.Out) -> None:
     total = 0
     for column in range(x.shape[1]):
@@ -88,12 +109,14 @@ def one_task(
     return prepare
 
 
-def with_barriers(dev: Device) -> tuple[Callable[[], object], Callable[[], None]]:
-    x = dev.tensor(RNG.random((16, *TILE), np.float32))
-    mean = x.numpy().mean(axis=0)
-    return lambda: dev.submit(smooth, x, 100, blocks=16), lambda: assert_close(
-        x[0], mean, atol=1e-3
-    )
+def with_barriers(kernel: pl.Kernel) -> Workload:
+    def prepare(dev: Device) -> tuple[Callable[[], object], Callable[[], None]]:
+        x = dev.tensor(RNG.random((16, *TILE), np.float32))
+        mean = x.numpy().mean(axis=0)
+        run = functools.partial(dev.submit, kernel, x, 100, blocks=16)
+        return run, lambda: assert_close(x[0], mean, atol=1e-3)
+
+    return prepare
 
 
 def own_rows(dev: Device) -> tuple[Callable[[], object], Callable[[], None]]:
@@ -106,19 +129,18 @@ def own_rows(dev: Device) -> tuple[Callable[[], object], Callable[[], None]]:
     return run, lambda: assert_close(out, counts * len(runs))
 
 
-def manual_scope(shape: tuple[int, int], tasks: int) -> Workload:
+def manual_scope(shape: tuple[int, int], tasks: int, by_view: bool = True) -> Workload:
     def prepare(dev: Device) -> tuple[Callable[[], object], Callable[[], None]]:
         x = dev.zeros((16, *shape))
-        views, runs = list(x), []
+        calls = [(increment, x[i]) if by_view else (increment_part, x, i) for i in range(16)]
+        runs = []
 
         def run() -> None:
             runs.append(tasks // 16)
             with dev.scope(manual=True):
                 last = [dev.submit(None)] * 16
                 for task in range(tasks):
-                    last[task % 16] = dev.submit(
-                        increment, views[task % 16], after=[last[task % 16]]
-                    )
+                    last[task % 16] = dev.submit(*calls[task % 16], after=[last[task % 16]])
 
         return run, lambda: assert_close(x, sum(runs))
 
@@ -147,12 +169,19 @@ def workloads() -> Iterator[tuple[str, Workload, bool]]:
     yield "softmax", one_task(softmax, [rows], shares, blocks=tiles), False
     b = y[:128, :128]
     yield "matmul", one_task(multiply, [rows, b], rows @ b, blocks=tiles), False
-    yield "16 blocks with barriers", with_barriers, False
+    yield "16 blocks with barriers", with_barriers(smooth), False
     counts = RNG.integers(0, 9, (256, 4096), np.int32)
     sums = counts.cumsum(axis=1, dtype=np.int32)
     yield "scalar loops", one_task(running_sum, [counts], sums, blocks=256), False
     yield "manual scope, 64x128 tasks", manual_scope(TILE, TASKS // 5), False
     yield "manual scope, 1x16 tasks", manual_scope((1, 16), TASKS), False
+    # No proof can spare these their log.
+    corners = RNG.permutation(np.mgrid[: SIDE : TILE[0], : SIDE : TILE[1]].reshape(2, -1).T)
+    listed = one_task(add_listed_tiles, [x, y, corners], x + y, blocks=tiles)
+    yield "add, tiles listed in a table", listed, False
+    yield "16 blocks with barriers, parts rotate", with_barriers(smooth_in_turn), False
+    yield "manual scope, 64x128 parts of one tensor", manual_scope(TILE, TASKS // 5, False), False
+    yield "manual scope, 1x16 parts of one tensor", manual_scope((1, 16), TASKS, False), False
     yield "allreduce of 4 MiB", allreduce, False
     flat, launch = x.reshape(-1), {"blocks": x.size // 512, "threads": 512}
     yield "SIMT update in place", one_task(axpy, [flat], flat, **launch), True

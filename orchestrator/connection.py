@@ -202,7 +202,9 @@ class Connection:
 
     def has_race_news(self) -> bool:
         """Whether the checks between cores need to hear of the host's waits."""
-        return bool(self.board.tracing or self.board.spreads != self.history.spreads)
+        board = self.board
+        in_manual_scope = self.state.open_manual_scopes and board.watched_bytes
+        return bool(board.tracing or in_manual_scope or board.spreads != self.history.spreads)
 
     def check_alive(self) -> None:
         """`check_open`, and a system call to see that the supervisor is still there to tell us."""

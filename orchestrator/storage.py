@@ -172,7 +172,10 @@ class Storage:
         with self._connection.lock:
             if scope.manual:
                 scope.manual = False
-                self._connection.state.open_manual_scopes -= 1
+                state = self._connection.state
+                state.open_manual_scopes -= 1
+                if not (state.open_manual_scopes or state.recording):
+                    self._connection.board.manual_until = state.submitted
             if scope.blocks and self._connection.state.open:
                 for block in scope.blocks:
                     _revoke(self._buffers[block.buffer])

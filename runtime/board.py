@@ -16,6 +16,7 @@ from runtime.limits import (
     MAX_RANK,
     MAX_RANKS,
     MAX_TASK_WINDOW,
+    MAX_TENSORS,
     MAX_WORKERS,
 )
 from runtime.records import I32, I64, OWN_LINE, U8, U16, U32, Array, Inline, Record, Shared, record
@@ -89,6 +90,15 @@ class Buffer(Record):
 
 
 @record
+class FixedAccess(Record):
+    """What every run of a kernel does to one of its tensors."""
+
+    elements: U32  # that it loads or stores, or 0
+    load_site: I32  # or NO_SITE
+    store_site: I32
+
+
+@record
 class Callable(Record):
     code_offset: I64
     code_bytes: I64
@@ -101,8 +111,11 @@ class Callable(Record):
     strings_offset: I64  # of its `pl.printf` formats
     logged_slots: I64  # see `aicore_sim.compiled.Watching`
     atomic_slots: I64
+    private_slots: I64
     order: I64
+    has_fixed_accesses: I64
     misaligned_site: I64  # what to report if the code cannot run from `code_offset`
+    fixed_accesses: Annotated[Array[FixedAccess], Inline(MAX_TENSORS)]
 
 
 @record
@@ -361,6 +374,7 @@ class Board(Record):
     # The host asks for `on_request` by setting this to `submitted` + 1, and the AICPU clears it.
     snapshot_wanted: Shared
     found_mark: I64  # the answer to the last HOST_ACCESS that asked for one
+    manual_until: Shared  # the value of `submitted` when a manual scope last ended, leaving none
     run_count: Annotated[Shared, OWN_LINE]  # those past the limit too
     # The host's side of the submission ring.
     submitted: Annotated[Shared, OWN_LINE]

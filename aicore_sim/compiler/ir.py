@@ -49,7 +49,8 @@ class Value:
         self.producer: Op | None = None
         # For a variable that is only ever given Python constants: those constants.
         self.literals: frozenset[float] | None = None
-        self.counts_range = False  # it is the counter of a `for` loop
+        # Of the counter of a `for` loop: its start, stop and step.
+        self.counts_range: tuple[Index, Index, Index] | None = None
         self.below: Index | None = None  # of such a counter that goes up from 0 or more: its stop
 
     @property

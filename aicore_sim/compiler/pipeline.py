@@ -61,10 +61,10 @@ def compile_kernel(kernel: Kernel, arguments: Sequence[Any], settings: Settings)
         metadata=resources.tlvs(),
         strings=resources.strings,
         tensors=_tensor_uses(programs, ops),
+        watching=watching.summary(lowering, programs),  # which adds sites
         sites=tuple(lowering.sites),
         sync_start=any(op.instruction.waits_for_blocks for op in ops),
         cluster_parts=tuple(part.name if part else None for part in cores),
-        watching=watching.summary(lowering, ops),
         memories=tuple(m for each in programs for m in memory_maps(each, resources, settings.chip)),
         captures=captures,
     )

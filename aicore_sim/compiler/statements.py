@@ -215,7 +215,7 @@ class FunctionReader(ExpressionReader):
         b.check(b.apply(operator.ne, step, 0), "assert", "the step of `range` is zero.")
         upward = b.apply(operator.gt, step, 0)
         counter = ir.Value(I64, weak=True)
-        counter.counts_range = True
+        counter.counts_range = start, stop, step
         if upward is True and isinstance(start, int) and start >= 0:
             counter.below = stop
 

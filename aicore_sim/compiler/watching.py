@@ -9,27 +9,51 @@ import ctypes
 from collections.abc import Iterator, Sequence
 
 from aicore_sim import abi
-from aicore_sim.compiled import Watching
+from aicore_sim.compiled import FixedAccess, Watching
 from aicore_sim.compiler import ir, joins
+from aicore_sim.compiler.block_parts import private_slots
 from aicore_sim.compiler.element_types import BOOL, I64, U8
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, offset_of
+from aicore_sim.compiler.whole_views import elements_of, fixed_accesses
+from runtime.board import NO_SITE
 from runtime.history import ATOMIC, READ, SYNCHRONISES, USES_SIGNALS, WRITE
 
 KINDS = {"read": READ, "write": WRITE, "update": ATOMIC}
 
 
-def summary(lowering: Lowering, ops: Sequence[ir.Op]) -> Watching:
-    """Once the kernel has been lowered."""
+def summary(lowering: Lowering, programs: Sequence[ir.Program]) -> Watching:
+    """Once the kernel has been lowered. A MIX task has a program for each core."""
     kinds = lowering.logged_kinds
+    ops = (op for program in programs for op in ir.operations(program.body))
     orders = [op for op in ops if op.instruction.orders_cores]
     order = SYNCHRONISES * bool(orders or lowering.orders_by_atomics)
     order |= USES_SIGNALS * any(op.instruction.gm for op in orders)
+    is_plain = type(lowering) is Lowering and lowering.settings.checks == "all"
     return Watching(
         logged_slots=sum(1 << slot for slot in kinds),
         atomic_slots=sum(1 << slot for slot in kinds if kinds[slot] == {ATOMIC}),
+        private_slots=private_slots(programs[0]) if is_plain else 0,
         order=order,
+        fixed_accesses=_fixed_accesses(lowering, programs[0]) if is_plain else None,
     )
+
+
+def _fixed_accesses(lowering: Lowering, program: ir.Program) -> tuple[FixedAccess, ...] | None:
+    if (accesses := fixed_accesses(program)) is None:
+        return None
+    by_slot = [FixedAccess()] * len(program.tensors)
+    for op in accesses:
+        slot, field = op.view.tensor.slot, "load_site" if op.result else "store_site"
+        if getattr(by_slot[slot], field) == NO_SITE:
+            by_slot[slot] = by_slot[slot]._replace(
+                elements=elements_of(op), **{field: _site(lowering, op)}
+            )
+    return tuple(by_slot)
+
+
+def _site(lowering: Lowering, op: ir.Op) -> int:
+    return int(lowering.site(op.place, "data-race", op.view.tensor.name).name)
 
 
 def _hazards(op: ir.Op, in_cache: bool) -> int:
@@ -40,7 +64,7 @@ def _hazards(op: ir.Op, in_cache: bool) -> int:
 
 def _tag(lowering: Lowering, op: ir.Op, flags: int) -> Reg:
     tensor, kind = op.view.tensor, KINDS[str(op.instruction.gm)]
-    site = int(lowering.site(op.place, "data-race", tensor.name).name)
+    site = _site(lowering, op)
     shift = tensor.dtype.size.bit_length() - 1
     place = site << abi.TAG_SITE_AT | tensor.slot << abi.TAG_SLOT_AT | shift << abi.TAG_SHIFT_AT
     return lowering.code.constant(place | flags | kind)

@@ -5,7 +5,15 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from aicore_sim.compiled import TENSOR_KINDS, Capture, CompiledKernel, MemoryMap, Site, TensorSpec
+from aicore_sim.compiled import (
+    TENSOR_KINDS,
+    Capture,
+    CompiledKernel,
+    MemoryMap,
+    Site,
+    TensorSpec,
+    Watching,
+)
 from aicore_sim.lang import Kernel
 from orchestrator.connection import Connection
 from orchestrator.launch import loader
@@ -34,6 +42,7 @@ from runtime.board import (
     SIGNALS,
     WHOLE_LINES,
     WRITES,
+    Callable,
 )
 from runtime.dtypes import dtype_code
 from runtime.errors import SourceLine, invalid_args
@@ -148,7 +157,7 @@ class Variants:
             places = [place for place, part in enumerate(compiled.cluster_parts) if part]
             record.places = sum(1 << place for place in places)
             record.cores_per_block = len(places) or 1
-            record.logged_slots, record.atomic_slots, record.order = compiled.watching
+            _describe_accesses(record, compiled.watching)
             self.loaded.append(loaded)
             self._callables[key] = len(self.loaded) - 1
         return self._callables[key]
@@ -197,3 +206,12 @@ def _tensor_guard(access: int, dtype: int, rank: int, shape: Sequence[int | None
     extents = [ANY if extent is None else extent for extent in shape]
     padded = (*extents, *[ANY] * (MAX_RANK - len(extents)))
     return Guard(kind=TENSOR, access=access, dtype=dtype, rank=rank, shape=padded)
+
+
+def _describe_accesses(record: Callable, watching: Watching) -> None:
+    record.logged_slots, record.atomic_slots = watching.logged_slots, watching.atomic_slots
+    record.private_slots, record.order = watching.private_slots, watching.order
+    record.has_fixed_accesses = watching.fixed_accesses is not None
+    for slot, access in enumerate(watching.fixed_accesses or ()):
+        fixed = record.fixed_accesses[slot]
+        fixed.elements, fixed.load_site, fixed.store_site = access

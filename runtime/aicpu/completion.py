@@ -1,5 +1,6 @@
 """A node's way from waiting, through a ready queue, to retirement."""
 
+from runtime.aicpu.catching_up import catch_up
 from runtime.aicpu.failures import (
     leave_marks,
     mark_on_inputs,
@@ -60,6 +61,8 @@ def finish(cpu: Aicpu, node: Node) -> None:
         publish_failure(cpu, node)
     if node.mark:
         leave_marks(cpu, node)
+    if node == cpu.proof.gate:
+        catch_up(cpu)
     graph = node.graph
     if not graph:
         forget(cpu, node)

@@ -24,11 +24,11 @@ _MOST_LEGACIES = 12
 def inherit(cpu: Aicpu, node: Node, tensors: Array[TensorArgument], count: int) -> int:
     """An event after everything that the task waited for."""
     history, submission = cpu.watching.history, node.submission
-    event = 0
+    event = node.event
     for index in range(submission.after_count):
-        event = join(history, event, _last_event(cpu, node, after_of(submission)[index]))
+        event = join(history, event, last_event(cpu, node, after_of(submission)[index]))
     if node.graph:  # it keeps its edges, so `bequeath` follows those
-        return join(history, join(history, event, node.event), node.graph.first_event)
+        return join(history, event, node.graph.first_event)
     scope = 0 if submission.callable == HOST_ACCESS else submission.manual_scope
     region = on_stack(Region)
     for index in range(count):
@@ -47,7 +47,7 @@ def announce(cpu: Aicpu, node: Node, event: int) -> None:
     """Make this the event that `after` the task means."""
     submission = node.submission
     for index in range(submission.after_count):
-        earlier = _last_event(cpu, node, after_of(submission)[index])
+        earlier = last_event(cpu, node, after_of(submission)[index])
         note_successor(cpu.watching.history, earlier, event)
     node.event = event
     if not node.graph:
@@ -56,7 +56,7 @@ def announce(cpu: Aicpu, node: Node, event: int) -> None:
 
 
 @native
-def _last_event(cpu: Aicpu, node: Node, task: int) -> int:
+def last_event(cpu: Aicpu, node: Node, task: int) -> int:
     if node.graph:
         return node.graph.tasks.nodes[task].event
     last = cpu.watching.last_events[task % LAST_EVENTS]
@@ -180,7 +180,7 @@ def may_race(cpu: Aicpu, node: Node) -> bool:
             is_rival = legacy.is_used and legacy.scope == submission.manual_scope
             if is_rival and _conflicts(legacy, tensor, region):
                 for after in range(submission.after_count):
-                    is_rival &= _last_event(cpu, node, after_of(submission)[after]) != legacy.event
+                    is_rival &= last_event(cpu, node, after_of(submission)[after]) != legacy.event
                 if is_rival:
                     return True
             legacy = legacy.next

@@ -6,9 +6,10 @@ from runtime.aicpu.completion import advance, retire
 from runtime.aicpu.cores import find_open_cores
 from runtime.aicpu.dispatch import dispatch
 from runtime.aicpu.ordering import admit
+from runtime.aicpu.proofs import conclude, prove
 from runtime.aicpu.reports import hear_from
 from runtime.aicpu.snapshots import take_snapshot
-from runtime.aicpu.state import Aicpu, Bucket, Grids, Node, WideMarks
+from runtime.aicpu.state import Aicpu, Bucket, Grids, Node, Proof, WideMarks
 from runtime.aicpu.watching import start_watching
 from runtime.board import Board, Submission
 from runtime.limits import MAX_BUFFERS
@@ -39,6 +40,8 @@ def aicpu_main(board: Board) -> None:
         for _ in range(min(board.submitted - cpu.accepted, _BATCH)):
             _accept(cpu)
             busy = True
+        if cpu.proof.holds and board.manual_until == cpu.accepted:
+            conclude(cpu, cpu.tasks, cpu.accepted)
         run_settled(cpu)
         busy |= dispatch(cpu)
         retire(cpu)
@@ -70,6 +73,8 @@ def _start(board: Board) -> Aicpu:
     cpu = at(Aicpu, reserve_pages(size_of(Aicpu)))
     cpu.board = board
     start_watching(cpu)
+    cpu.proof = at(Proof, reserve_pages(size_of(Proof)))
+    cpu.recorded_proof = at(Proof, reserve_pages(size_of(Proof)))
     window_shift = ceil_log2(board.task_window)
     cpu.tasks.grids = array_at(Grids, reserve_pages(size_of(Grids) * MAX_BUFFERS))
     cpu.recording_grids = array_at(Grids, reserve_pages(size_of(Grids) * MAX_BUFFERS))
@@ -94,6 +99,7 @@ def _accept(cpu: Aicpu) -> None:
     node = admit(cpu, cpu.tasks, submission)
     cpu.accepted += 1
     cpu.accepted_bytes += submission.size
+    prove(cpu, cpu.tasks, node)
     advance(cpu, node)
 
 

@@ -7,6 +7,7 @@ so one graph never runs twice at once.
 
 from runtime.aicpu.completion import advance
 from runtime.aicpu.ordering import admit
+from runtime.aicpu.proofs import conclude, prove
 from runtime.aicpu.state import Aicpu, Graph, Node, give_back
 from runtime.aicpu.tensormap import forget
 from runtime.aicpu.watching import first_event_of_replay
@@ -68,6 +69,9 @@ def _infer_graph(cpu: Aicpu, recording: Recording) -> Graph:
             elif not early and not tasks.nodes[submission.id].graph:
                 admit(cpu, tasks, submission).graph = graph
             address += submission.size
+    for index in range(graph.task_count):
+        prove(cpu, tasks, tasks.nodes[index])
+    conclude(cpu, tasks, graph.task_count)
     cpu.inferring = NULL
     for index in range(graph.task_count):
         _keep(cpu, tasks.nodes[index])

@@ -91,6 +91,9 @@ def _end_block(cpu: Aicpu, node: Node, core: int, failed: bool) -> None:
             snapshot.taken = node.task + 1
         atomic_min(field_address(node.submission, "failed_block"), fault.block)
         wake_workers(cpu.board, cpu.board.rank)  # other blocks may be waiting for this one
+    place = node.task - cpu.proof.first_task
+    if node.is_trusted and 0 <= place < cpu.proof.unlogged:
+        cpu.proof.cores[place] = core
     node.unfinished_runs -= 1
     if node.unfinished_runs == 0:
         finish(cpu, node)

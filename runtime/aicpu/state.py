@@ -5,6 +5,7 @@ from typing import Annotated
 from runtime.board import (
     CORES_PER_CLUSTER,
     Board,
+    Buffer,
     Doorbell,
     Failure,
     Link,
@@ -16,12 +17,14 @@ from runtime.limits import MAX_CALLABLES, MAX_CLUSTERS, MAX_RANK, MAX_WORKERS
 from runtime.native.functions import native
 from runtime.native.pointers import words_at
 from runtime.native.system import allocate
+from runtime.races.visit import Visit
 from runtime.records import I32, I64, U8, U32, Array, Inline, Record, record
 
 MARK_PAGE_TASKS = 4096
 LAST_EVENTS = EVENTS
 OUTPUTS = 1 << 16
 SCOPE_FLOORS = 1 << 12
+PROOF_TASKS, PROOF_BYTES, PROOF_BUCKET_SHIFT = 1 << 17, 32 << 20, 16
 
 
 @record
@@ -76,6 +79,7 @@ class Node(Record):
     core_type: U8
     issued: U8  # a core has been given a block of it
     done: U8
+    is_trusted: U8  # though it is in a manual scope; see `proofs`
 
 
 @record
@@ -124,6 +128,10 @@ class Entry(Record):
     bucket: "Bucket"
     buffer: I32
     kind: U8
+    slot: U8  # of its tensor
+    # Only in a proof. The second is for a write that nothing has read, its own task included.
+    is_loaded: U8
+    has_unread_values: U8
     joined: U8  # the grid's join waits for it
     overwritten: U8  # at least in part, by a task that waits for it
     region: Annotated[Region, Inline()]
@@ -289,6 +297,33 @@ class Watching(Record):
 
 
 @record
+class KnownBuffer(Record):
+    buffer: Annotated[Buffer, Inline()]
+    first_task: I64  # that used it in a proof; earlier ones had another buffer at this index
+
+
+@record
+class Proof(Record):
+    """See `runtime.aicpu.proofs`."""
+
+    scope: I64  # or 0
+    holds: I64
+    may_skip_logs: I64  # so far, every task has been trusted in advance
+    gate: Node
+    clear_from: I64  # no task from this one on could wait for a signal
+    first_task: I64
+    task_count: I64
+    unlogged: I64  # the tasks that were trusted in advance, which are the first
+    records: I64  # the address of copies of their submissions
+    used_bytes: I64
+    map: "Aicpu"  # for its tensormap and its nodes, which never finish
+    order: History  # for its events
+    buffers: Array[KnownBuffer]
+    visit: Annotated[Visit, Inline()]
+    cores: Annotated[Array[I32], Inline(PROOF_TASKS)]  # where each unlogged task ran, or -1
+
+
+@record
 class Aicpu(Record):
     board: Board
     accepted: I64
@@ -300,7 +335,10 @@ class Aicpu(Record):
     buckets: Array[Bucket]
     bucket_shift: I64
     grid_count: I64
-    is_exact: I64  # for `hindsight`: there are no joins
+    is_exact: I64  # for `hindsight` and `proofs`: there are no joins
+    judging: Proof  # that hears of each conflict, in place of an edge
+    proof: Proof
+    recorded_proof: Proof
     exact_work: I64  # how much searching that may still take
     snapshots: I64
     mark_pages: MarkPage

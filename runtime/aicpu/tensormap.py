@@ -9,6 +9,7 @@ each entry pays for a fixed amount of searching in its grid: when that is spent,
 column is read after every row was written, a search depends on a join of the whole grid.
 """
 
+from runtime.aicpu.claim_order import judge
 from runtime.aicpu.graph import add_edge, new_join
 from runtime.aicpu.regions import covers, describe_claim, identical, overlap, span_within
 from runtime.aicpu.state import Aicpu, Bucket, Entry, Grid, Grids, Node, Sequence, give_back, take
@@ -39,6 +40,7 @@ def describe_claims(cpu: Aicpu, node: Node, tensors: Array[TensorArgument], coun
             continue
         entry.node, entry.grid, entry.buffer = node, NULL, tensor.buffer
         entry.kind, entry.overwritten = claim_kind(tensor), False
+        entry.slot, entry.is_loaded, entry.has_unread_values = index, False, False
         entry.next_of_node, node.entries = node.entries, entry
 
 
@@ -47,7 +49,7 @@ def wait_for_conflicts(cpu: Aicpu, tasks: Sequence, node: Node, replaces: bool) 
     """Add an edge from each conflicting entry. If it `replaces`, drop those that it covers."""
     claim = node.entries
     while claim:
-        _search(cpu, tasks.grids[claim.buffer], claim, replaces and claim.kind == _WRITE)
+        search(cpu, tasks, claim, replaces)
         claim = claim.next_of_node
 
 
@@ -98,7 +100,18 @@ def forget(cpu: Aicpu, node: Node) -> None:
 
 
 @native
-def _search(cpu: Aicpu, grids: Grids, claim: Entry, replaces: bool) -> None:
+def forget_buffer(tasks: Sequence, buffer: int) -> None:
+    grid = tasks.grids[buffer].first
+    while grid:
+        while grid.count:
+            _unlink(grid.newest)
+        grid = grid.next
+
+
+@native
+def search(cpu: Aicpu, tasks: Sequence, claim: Entry, replaces: bool) -> None:
+    """`wait_for_conflicts` for one claim."""
+    grids, replaces = tasks.grids[claim.buffer], replaces and claim.kind == _WRITE
     previous = NULL
     grid = grids.first
     while grid:
@@ -152,6 +165,8 @@ def _search_grid(cpu: Aicpu, grid: Grid, claim: Entry, replaces: bool) -> bool:
                     following = entry.next_in_bucket
                     if entry.grid == grid:
                         work -= _visit(cpu, entry, claim, replaces)
+                    else:  # without joins, there may be any number of these
+                        work -= cpu.is_exact
                     entry = following
                 if work <= 0:
                     break
@@ -166,7 +181,10 @@ def _visit(cpu: Aicpu, entry: Entry, claim: Entry, replaces: bool) -> int:
     """Order the claim after the entry if they overlap. Returns the work done."""
     if not overlap(entry.region, claim.region):
         return 1
-    add_edge(cpu, entry.node, claim.node, False)
+    if cpu.judging:
+        judge(cpu.judging, entry, claim)
+    else:
+        add_edge(cpu, entry.node, claim.node, False)
     entry.overwritten |= replaces
     # Whoever would meet a covered entry meets this writer, which waits for it.
     if replaces and covers(claim.region, entry.region):

@@ -1,14 +1,16 @@
 """The AICPU's part in finding races: which tasks to watch, and failing those that raced.
 
 A task is watched if it has several cores. It is also *traced* if it could race with other tasks:
-in a manual scope, or through signals or windows. From the first traced task until the host has
-waited for them all, every task passes on the events that it follows (`lineage`).
+through signals or windows, or in a manual scope unless `proofs` trusts it. From the first traced
+task until the host has waited for them all, every task passes on the events that it follows
+(`lineage`).
 """
 
 from runtime.aicpu.failures import mark_tensor, publish
 from runtime.aicpu.graph import task_node
 from runtime.aicpu.lineage import announce, bequeath, inherit, may_race, oldest_scope
-from runtime.aicpu.state import OUTPUTS, SCOPE_FLOORS, Aicpu, Legacies, Node
+from runtime.aicpu.regions import describe_claim, overlap
+from runtime.aicpu.state import OUTPUTS, SCOPE_FLOORS, Aicpu, Legacies, Node, Region
 from runtime.board import (
     DEADLOCKED,
     HOST_ACCESS,
@@ -18,6 +20,7 @@ from runtime.board import (
     RACED,
     REPLAY,
     WRITES,
+    Buffer,
     Failure,
     TensorArgument,
 )
@@ -58,7 +61,7 @@ def start_watching(cpu: Aicpu) -> None:
 
 
 @native
-def _reaches_out(cpu: Aicpu, node: Node) -> bool:
+def reaches_out(cpu: Aicpu, node: Node) -> bool:
     """Whether it uses signals or windows."""
     board, submission = cpu.board, node.submission
     if board.callables[submission.callable].order & USES_SIGNALS:
@@ -75,12 +78,23 @@ def must_start_afresh(cpu: Aicpu, node: Node) -> bool:
     """Whether its order is only known once its producers are over, so it cannot queue behind."""
     if not cpu.board.watched_bytes:
         return False
-    if _reaches_out(cpu, node):
+    if reaches_out(cpu, node):
         return True
-    submission = node.submission
-    if not submission.manual_scope:
+    if not _is_suspect(node):
         return False
-    return cpu.watching.signalled != 0 or cpu.board.callables[submission.callable].order != 0
+    return cpu.watching.signalled != 0 or cpu.board.callables[node.submission.callable].order != 0
+
+
+@native
+def _is_suspect(node: Node) -> bool:
+    """Whether it may race with another task of its manual scope."""
+    return node.submission.manual_scope != 0 and not node.is_trusted
+
+
+@native
+def trace_from_now(cpu: Aicpu) -> None:
+    if not cpu.watching.is_tracing:
+        cpu.watching.is_tracing = cpu.board.tracing = True
 
 
 @native
@@ -89,17 +103,16 @@ def open_watch(cpu: Aicpu, node: Node) -> None:
     board, watching, submission = cpu.board, cpu.watching, node.submission
     if node.watch or not board.watched_bytes:
         return
-    reaches_out = _reaches_out(cpu, node)
-    is_traced = reaches_out or submission.manual_scope != 0
+    goes_abroad = reaches_out(cpu, node)
+    is_traced = goes_abroad or _is_suspect(node)
     if is_traced or submission.blocks > 1 or node.core_type == MIX:
         slots = _slots_to_log(cpu, node)
         if is_traced:
             kernel = board.callables[submission.callable]
-            watching.signalled |= reaches_out or kernel.order != 0
-            if not watching.is_tracing:
-                watching.is_tracing = board.tracing = True
+            watching.signalled |= goes_abroad or kernel.order != 0
+            trace_from_now(cpu)
         if is_traced or slots:
-            _start(cpu, node, slots)
+            start_watch(cpu, node, slots)
 
 
 @native
@@ -111,11 +124,12 @@ def _slots_to_log(cpu: Aicpu, node: Node) -> int:
         buffer = board.buffers[tensors[slot].buffer]
         aliases, is_written = 0, False
         for other in range(count):
-            if tensors[other].buffer == tensors[slot].buffer and kernel.logged_slots >> other & 1:
+            if kernel.logged_slots >> other & 1 and _meet(buffer, tensors[slot], tensors[other]):
                 aliases |= 1 << other
                 is_written |= tensors[other].access & WRITES != 0
-        may_conflict = is_written and aliases & ~kernel.atomic_slots != 0
-        if may_conflict or buffer.peer_count or submission.manual_scope:
+        is_private = aliases == kernel.private_slots & 1 << slot
+        may_conflict = is_written and aliases & ~kernel.atomic_slots != 0 and not is_private
+        if may_conflict or buffer.peer_count or _is_suspect(node):
             if is_covered(board, buffer):
                 slots |= kernel.logged_slots & 1 << slot
             else:
@@ -126,7 +140,15 @@ def _slots_to_log(cpu: Aicpu, node: Node) -> int:
 
 
 @native
-def _start(cpu: Aicpu, node: Node, slots: int) -> None:
+def _meet(buffer: Buffer, first: TensorArgument, second: TensorArgument) -> bool:
+    a, b = on_stack(Region), on_stack(Region)
+    if first.buffer != second.buffer or not describe_claim(a, first, buffer):
+        return False
+    return describe_claim(b, second, buffer) and overlap(a, b)
+
+
+@native
+def start_watch(cpu: Aicpu, node: Node, slots: int) -> None:
     board, watching, submission = cpu.board, cpu.watching, node.submission
     history, index = watching.history, watching.free_watch
     if index:
@@ -173,8 +195,8 @@ def _domain(cpu: Aicpu, scope: int, replay: int) -> int:
 @native
 def _choose_domain(cpu: Aicpu, node: Node, watch: Watch) -> None:
     watch.domain, watch.floor = watch.start, cpu.watching.history.access_count + 1
-    scope = node.submission.manual_scope
-    if scope:
+    if _is_suspect(node):
+        scope = node.submission.manual_scope
         watch.domain = _domain(cpu, scope, node.task + 1 if node.graph else 0)
         known = cpu.watching.scope_floors[-watch.domain % SCOPE_FLOORS]
         if known.domain != watch.domain:
@@ -316,7 +338,7 @@ def before_host_access(cpu: Aicpu, node: Node) -> None:
     if has_tensor and seen:
         for task in range(node.task - 1, tasks.retired - 1, -1):
             other = task_node(tasks, task)
-            if other.done or not other.submission.manual_scope:
+            if other.done or not _is_suspect(other):
                 continue
             if may_race(cpu, other):
                 board.doubted = max(board.doubted, task + 1)

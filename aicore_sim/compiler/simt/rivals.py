@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.element_types import I64
+from aicore_sim.compiler.phases import Phases, phases_of_accesses
 from aicore_sim.compiler.simt.nodes import Array
 
 _BARRIERS = ("syncthreads", "thread_sync_all")
@@ -30,15 +31,15 @@ class Formula(NamedTuple):
     width: ir.Value | None = None  # of a row: it is multiplied by this, and less than this is added
 
 
+def _last_barriers(op: ir.Op, last: Phases) -> Phases:
+    return frozenset([op]) if op.instruction.mnemonic in _BARRIERS else last
+
+
 class Rivals:
     def __init__(self, body: ir.Block) -> None:
         self._formulas: dict[ir.Value, Formula] = {}
-        self._barriers: dict[ir.Op, frozenset[Any]] = {}  # that each access can follow
-        self._exits: dict[ir.Region, frozenset[Any]] = collections.defaultdict(frozenset)
-        self._at_loops: dict[ir.Loop, frozenset[Any]] = collections.defaultdict(frozenset)
+        self._barriers = phases_of_accesses(body, None, _last_barriers)  # that each can follow
         self._is_recursive = len(body) > 1  # then nothing is known of barriers or of arrays
-        for function in body:
-            self._follow([function], frozenset([None]))
         ops = list(ir.operations(body))
         self._find_formulas(ops)
         self._find_loop_variables(ops)
@@ -69,29 +70,6 @@ class Rivals:
     def _indices(self, op: ir.Op) -> dict[Hashable, Formula]:
         formulas = enumerate(map(self._formula, op.view.first))
         return {(axis, x.form): x for axis, x in formulas if x and x.thread_axis is not None}
-
-    def _follow(self, block: ir.Block, last: frozenset[Any]) -> frozenset[Any]:
-        """From the barriers that may have been the last before the block, those after it."""
-        for node in block:
-            if isinstance(node, ir.Op):
-                if node.instruction.mnemonic in _BARRIERS:
-                    last = frozenset([node])
-                elif node.instruction.gm:
-                    self._barriers[node] = self._barriers.get(node, last) | last
-            elif isinstance(node, ir.If):
-                last = self._follow(node.then, last) | self._follow(node.otherwise, last)
-            elif isinstance(node, ir.Exit):
-                self._exits[node.region] |= last
-                last = frozenset()
-            elif isinstance(node, ir.Region):
-                last = self._follow(node.body, last) | self._exits[node]
-            else:
-                # What comes round a loop is kept, or nested loops would each double the work.
-                while not last <= self._at_loops[node]:
-                    self._at_loops[node] |= last
-                    last = self._follow(node.body, self._at_loops[node])
-                last = frozenset()
-        return last
 
     def _formula(self, x: Any) -> Formula | None:
         number = x if isinstance(x, int) else x.constant

@@ -1,0 +1,229 @@
+"""Finds the tensors on which a tile kernel's blocks cannot race, so that they need no log.
+
+Between two barriers, the blocks must either all read the tensor, or each keep to its own part:
+an index of the form `owner * size + k`, where `k` stays within a range of `size`. An *owner* is a
+number that no two blocks have: the block's index, or the counter of a loop that starts there and
+steps by the number of blocks. Its quotient on one axis and remainder on another do as well.
+"""
+
+import collections
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+from aicore_sim.compiler import ir
+from aicore_sim.compiler.element_types import I64
+from aicore_sim.compiler.phases import Phases, phases_of_accesses
+
+# Barriers pair up by their count, not by their line. Counting round this many tells apart the
+# phases of any loop with up to four of them, or six.
+_PHASES = 12
+_MOST_TERMS, _LARGEST_FACTOR = 16, 1 << 31  # so that products neither grow nor wrap round
+_TRANSFERS = ("TLOAD", "TSTORE", "TSTORE_ATOMIC")  # whose view is no larger than their tile
+_DIVISIONS = {"floor_divide": "quotient", "TREM": "remainder"}
+
+
+class _Sum(NamedTuple):
+    """A polynomial. Each term is a sorted tuple of unknowns, and a factor."""
+
+    terms: frozenset[tuple[tuple[int, ...], int]]
+
+    @staticmethod
+    def of(terms: Iterable[tuple[tuple[int, ...], int]]) -> "_Sum":
+        factors = collections.Counter[tuple[int, ...]]()
+        for unknowns, factor in terms:
+            factors[unknowns] += factor
+        return _Sum(frozenset(term for term in factors.items() if term[1]))
+
+    def plus(self, other: "_Sum", times: int = 1) -> "_Sum":
+        return _Sum.of([*self.terms, *((x, factor * times) for x, factor in other.terms)])
+
+    def times(self, other: "_Sum") -> "_Sum":
+        return _Sum.of((tuple(sorted(x + y)), m * n) for x, m in self.terms for y, n in other.terms)
+
+    @property
+    def constant(self) -> int | None:
+        return None if any(x for x, _ in self.terms) else sum(n for _, n in self.terms)
+
+
+def _number(n: int) -> _Sum:
+    return _Sum.of([((), n)])
+
+
+class _Bounds(NamedTuple):
+    low: _Sum
+    high: _Sum
+
+
+class _Share(NamedTuple):
+    """An unknown that differs between blocks. All others are the same for the whole task."""
+
+    role: str  # "owner", "quotient" or "remainder"
+    owner: int
+    divisor: _Sum | None = None
+
+
+class _Part(NamedTuple):
+    """Along one axis, an access stays within `share * size + low` to `share * size + high`."""
+
+    share: _Share
+    size: _Sum
+    low: _Sum
+    high: _Sum
+
+
+class _Indices:
+    def __init__(self) -> None:
+        self._unknowns: dict[Hashable, int] = {}
+        self._shares: dict[int, _Share] = {}
+        self._known: dict[ir.Value, _Bounds | None] = {}
+        self._block, self._grid = self._owner("block_idx"), self._unknown("grid_dim")
+
+    def parts(self, op: ir.Op) -> dict[int, _Part]:
+        """By axis of the tensor."""
+        reaches: dict[int | None, _Sum | None] = {}
+        for position, (along, step, extent) in enumerate(op.view.axes):
+            count = self._bounds(extent)
+            is_steady = count and self._is_uniform(count.high)
+            if not is_steady and op.instruction.mnemonic in _TRANSFERS:
+                count = self._bounds((op.result or op.operands[1]).shape[position])
+            reaches[along] = count and _number(-step).plus(count.high, step)
+        found = {}
+        for along, start in enumerate(map(self._bounds, op.view.first)):
+            reach = reaches.get(along, _number(0))
+            if start and reach and (part := self._part(start.low, start.high.plus(reach))):
+                found[along] = part
+        return found
+
+    def _part(self, low: _Sum, high: _Sum) -> _Part | None:
+        varying = [(x, n) for x, n in low.terms if not self._shares.keys().isdisjoint(x)]
+        shares = [unknown for x, _ in varying for unknown in x if unknown in self._shares]
+        if len(set(shares)) != 1 or len(shares) != len(varying):
+            return None
+        size = _Sum.of((tuple(k for k in x if k != shares[0]), n) for x, n in varying)
+        low, high = low.plus(_Sum.of(varying), -1), high.plus(_Sum.of(varying), -1)
+        return _Part(self._shares[shares[0]], size, low, high) if self._is_uniform(high) else None
+
+    def _is_uniform(self, x: _Sum) -> bool:
+        return all(self._shares.keys().isdisjoint(unknowns) for unknowns, _ in x.terms)
+
+    def _unknown(self, name: Hashable, share: _Share | None = None) -> _Bounds:
+        number = self._unknowns.setdefault(name, len(self._unknowns))
+        if share:
+            self._shares[number] = share
+        x = _Sum.of([((number,), 1)])
+        return _Bounds(x, x)
+
+    def _owner(self, name: Hashable) -> _Bounds:
+        return self._unknown(name, _Share("owner", len(self._unknowns)))
+
+    def _bounds(self, x: ir.Index) -> _Bounds | None:
+        if isinstance(x, int):
+            return _Bounds(_number(x), _number(x))
+        if x not in self._known:
+            found = self._find(x) if x.dtype is I64 else None
+            terms = [*found.low.terms, *found.high.terms] if found else []
+            is_small = len(terms) <= _MOST_TERMS and all(abs(n) < _LARGEST_FACTOR for _, n in terms)
+            self._known[x] = found if is_small else None
+        return self._known[x]
+
+    def _find(self, x: ir.Value) -> _Bounds | None:
+        if x.constant is not None:
+            return self._bounds(int(x.constant))
+        if not x.producer:
+            return self._counter(x, *x.counts_range) if x.counts_range else None
+        name, options = x.producer.instruction.mnemonic, x.producer.options
+        if name == "position":
+            return self._block if options["name"] == "block_idx" else self._grid
+        if name == "extent" and options["axis"] in options["tensor"].fixed_axes:
+            return self._bounds(options["tensor"].sample_shape[options["axis"]])
+        if name in ("argument", "extent"):
+            return self._unknown((name, *options.values()))
+        if name not in ("TADD", "TSUB", "TMUL", "TMIN", "TMAX", *_DIVISIONS):
+            return None
+        a, b = map(self._bounds, x.producer.operands)
+        return self._combine(name, a, b) if a and b else None
+
+    def _combine(self, name: str, a: _Bounds, b: _Bounds) -> _Bounds | None:
+        if name == "TADD":
+            return _Bounds(a.low.plus(b.low), a.high.plus(b.high))
+        if name == "TSUB":
+            return _Bounds(a.low.plus(b.high, -1), a.high.plus(b.low, -1))
+        if name == "TMUL":
+            for x, factor in ((a, b), (b, a)):
+                keeps_order = x.low == x.high or (factor.low.constant or 0) > 0
+                if factor.low == factor.high and keeps_order:
+                    return _Bounds(x.low.times(factor.low), x.high.times(factor.low))
+            return None
+        if a.low != a.high or b.low != b.high or not self._is_uniform(b.low):
+            return None
+        if self._is_uniform(a.low):
+            return self._unknown((name, a, b))
+        part = self._part(a.low, a.high)
+        is_owner = part and part.share.role == "owner" and part[1:3] == (_number(1), _number(0))
+        if not (part and is_owner and name in _DIVISIONS):
+            return None
+        return self._unknown((name, a, b), _Share(_DIVISIONS[name], part.share.owner, b.low))
+
+    def _counter(self, counter: ir.Value, *arguments: ir.Index) -> _Bounds | None:
+        start, stop, step = map(self._bounds, arguments)
+        if (start, step) == (self._block, self._grid):
+            return self._owner(counter)
+        stride = step.low.constant if step and step.low == step.high else None
+        if not start or not stop or not stride or stride < 0:
+            return None
+        length = stop.high.plus(start.low, -1).constant if start.low == start.high else None
+        unreached = 1 if length is None else 1 + (length - 1) % stride
+        return _Bounds(start.low, stop.high.plus(_number(unreached), -1))
+
+
+def private_slots(program: ir.Program) -> int:
+    """A bit for each such tensor. It takes the parameters not to overlap."""
+    # A manual kernel's barrier does not cover a transfer that is still under way.
+    counts = program.kernel.sync != "manual"
+
+    def after(op: ir.Op, phases: Phases) -> Phases:
+        if counts and op.instruction.waits_for_blocks:
+            return frozenset((phase + 1) % _PHASES for phase in phases)
+        return phases
+
+    together = collections.defaultdict(list)
+    for op, phases in phases_of_accesses(program.body, 0, after).items():
+        for phase in phases:
+            together[op.view.tensor.slot, phase].append(op)
+    indices, slots = _Indices(), sum(1 << tensor.slot for tensor in program.tensors)
+    for slot, ops in {(slot, tuple(ops)) for (slot, _), ops in together.items()}:
+        # Scalar stores to different parts may still share a line.
+        shares_lines = any(op.instruction.cached and op.instruction.gm == "write" for op in ops)
+        commute = {op.instruction.gm for op in ops} in ({"read"}, {"update"})
+        if shares_lines or not (commute or _are_apart([indices.parts(op) for op in ops])):
+            slots &= ~(1 << slot)
+    return slots
+
+
+def _are_apart(accesses: list[dict[int, _Part]]) -> bool:
+    axes = [axis for axis in accesses[0] if _fit([parts.get(axis) for parts in accesses])]
+    shares = {axis: accesses[0][axis].share for axis in axes}
+    return any(share.role == "owner" for share in shares.values()) or any(
+        (a.role, b.role) == ("quotient", "remainder")
+        and a.divisor == b.divisor
+        and all(parts[i].share.owner == parts[j].share.owner for parts in accesses)
+        for i, a in shares.items()
+        for j, b in shares.items()
+    )
+
+
+def _fit(parts: list[_Part | None]) -> bool:
+    """Whether all stay within one range of their size, so that different shares never meet."""
+    first, lows, highs = parts[0], [], []
+    for part in parts:
+        if not first or not part or part.size != first.size:
+            return False
+        if (part.share.role, part.share.divisor) != (first.share.role, first.share.divisor):
+            return False
+        low = part.low.plus(first.low, -1).constant
+        high = part.high.plus(first.low, -1).plus(first.size, -1).constant
+        if low is None or high is None:
+            return False
+        lows.append(low)
+        highs.append(high)
+    return max(highs) < min(lows)
