@@ -5,16 +5,19 @@ Dask task that hands one job to the pool of the worker where it lands.
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterable
+import warnings
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator
 from typing import Any
 
-from orchestrator.jobs.request import KILLED, parse_ids
 from orchestrator.pool import access, protocol
-from orchestrator.pool.protocol import Collector, Message, Path, Result, Submission, pool_error
+from orchestrator.pool.protocol import Message, Path, PoolError, Submission, pool_error
+from orchestrator.pool.result import Collector, Result, in_python_terms
 from orchestrator.pool.service import ClientGone, Service
+from orchestrator.statuses import KILLED, SUPERVISOR_FAILED
 from runtime import logs
 
 try:
@@ -50,38 +53,36 @@ def map_cases(
     `PoolError` if the scheduler is lost, or has no worker with enough devices for `timeout`.
     """
     submission = protocol.prepare(program, **options)
+    try:
+        results = dict(run_cases(submission, cases, scheduler, keys, tls=tls, rerun=rerun))
+    except PoolError as error:
+        raise in_python_terms(error) from None
+    return [results[index].for_python() for index in range(len(results))]
+
+
+def run_cases(
+    submission: Submission,
+    cases: Iterable[Iterable[object]],
+    scheduler: str,
+    keys: Path | None,
+    *,
+    tls: bool,
+    rerun: bool,
+) -> Generator[tuple[int, Result], None, None]:
+    """Each case's number and result, as it ends."""
     arguments = [protocol.pack(protocol.words(case)) for case in cases]
-    needed = len(parse_ids(submission.device)) if submission.device else submission.device_num
     address, security = _connection(scheduler, keys, tls)
-    sweep = f"ringside-{uuid.uuid4().hex}"
     try:
         with distributed.Client(
             address, security=security, timeout=_CONNECT_SECONDS, set_as_default=False
         ) as client:
-            # Large files travel once, as a task. Small ones go with each case, since Dask starts
-            # all cases beside such a task, and spreads them only a second later.
-            packed = protocol.pack(submission)
-            if len(packed) > _SMALL_BYTES:
-                packed = client.submit(bytes, packed, key=f"{sweep}-files")
-            keys_of_cases = [f"{sweep}-{index}" for index in range(len(arguments))]
-            futures = client.map(
-                _run_case,
-                keys_of_cases,
-                arguments,
-                key=keys_of_cases,
-                resources={RESOURCE: needed},
-                packed=packed,
-                sweep=sweep,
-                rerun=rerun,
-            )
-            results = _gather(client, futures, needed, submission.timeout)
-            client.set_metadata([sweep], {})
-    except (OSError, distributed.client.CancelledError) as error:
+            futures = _submit(client, submission, arguments, rerun)
+            for index, result in _gather(client, futures, submission):
+                if result.attempts > 1:
+                    log.warning("lost its worker and ran again", case=index, runs=result.attempts)
+                yield index, result
+    except (OSError, concurrent.futures.CancelledError) as error:
         raise pool_error(f"no answer from the scheduler at {address}: {error}") from None
-    for index, result in enumerate(results):
-        if result.attempts > 1:
-            log.warning("a case lost its worker and ran again", case=index, runs=result.attempts)
-    return results
 
 
 @contextlib.asynccontextmanager
@@ -90,18 +91,22 @@ async def joined(
 ) -> AsyncIterator[Any]:
     """Offer the pool's devices to a scheduler while the block runs. Gives the Dask worker."""
     address, security = _connection(scheduler, keys, tls)
-    host = distributed.comm.get_address_host(address)
     try:
+        # Only the interface that reaches the scheduler.
+        host = distributed.utils.get_ip(distributed.comm.get_address_host(address))
         worker = distributed.Worker(
             address,
             security=security,
-            host=distributed.utils.get_ip(host),  # only the interface that reaches the scheduler
+            host=f"[{host}]" if ":" in host else host,
             dashboard_address="127.0.0.1:0",
             nthreads=len(service.devices),
             resources={RESOURCE: len(service.devices)},
+            # All of the host's. By default it is a thread's share of the cores, which on a large
+            # host is less than an idle worker uses, and then the worker pauses for ever.
+            memory_limit=1.0,
             death_timeout=_JOIN_SECONDS,
         )
-        worker.extensions[_SERVICE] = _Extension(service)
+        worker.extensions[_SERVICE] = service  # where a task finds it
         await worker
     except (OSError, RuntimeError) as error:
         raise pool_error(f"cannot join {address}: {error.__cause__ or error}") from None
@@ -109,13 +114,6 @@ async def joined(
         yield worker
     finally:
         await worker.close()
-
-
-class _Extension:
-    """Where a task finds the pool of its worker."""
-
-    def __init__(self, service: Service) -> None:
-        self.service = service
 
 
 def _connection(scheduler: str, keys: Path | None, tls: bool) -> tuple[str, Any]:
@@ -135,38 +133,74 @@ def _connection(scheduler: str, keys: Path | None, tls: bool) -> tuple[str, Any]
     )
 
 
-def _gather(client: Any, futures: list[Any], needed: int, timeout: float) -> list[Result]:
-    results: dict[str, Result] = {}
-    order = [future.key for future in futures]
-    finished = distributed.as_completed(futures, loop=client.loop)
+def _submit(client: Any, submission: Submission, arguments: list[bytes], rerun: bool) -> list[Any]:
+    sweep = f"ringside-{uuid.uuid4().hex}"
+    # Large files travel once, as a task. Small ones go with each case, since Dask starts all
+    # cases beside such a task, and spreads them only a second later.
+    packed = protocol.pack(submission)
+    if len(packed) > _SMALL_BYTES:
+        with warnings.catch_warnings():  # Dask suggests `scatter`, whose data dies with a worker
+            warnings.filterwarnings("ignore", "Sending large graph")
+            packed = client.submit(bytes, packed, key=f"{sweep}-files")
+    keys = [f"{sweep}-{index}" for index in range(len(arguments))]
+    resources = {RESOURCE: submission.devices_needed}
+    return client.map(
+        _run_case, keys, arguments, key=keys, resources=resources, packed=packed, rerun=rerun
+    )
+
+
+def _gather(
+    client: Any, futures: list[Any], submission: Submission
+) -> Iterator[tuple[int, Result]]:
+    needed, timeout = submission.devices_needed, submission.timeout
+    waiting = {future.key: index for index, future in enumerate(futures)}
+    # With results, since `future.result()` would wait for ever if the last worker died with one.
+    finished = distributed.as_completed(
+        futures, loop=client.loop, with_results=True, raise_errors=False
+    )
     last_served = last_check = time.monotonic()
-    while len(results) < len(order):
-        for future in finished.next_batch(block=False):
-            results[future.key] = _outcome(future)
+    while waiting:
+        for future, value in finished.next_batch(block=False):
+            result = _outcome(value)
             future.release()  # or Dask would run it again if its worker were lost later
+            yield waiting.pop(future.key), result
         if time.monotonic() - last_check > 0.5:
             last_check = time.monotonic()
-            workers = client.sync(
-                client.scheduler.identity, n_workers=-1, callback_timeout=_CONNECT_SECONDS
-            )["workers"]
-            if any(each["resources"].get(RESOURCE, 0) >= needed for each in workers.values()):
+            if _has_pool(client, needed):
                 last_served = last_check
             elif timeout and last_check - last_served > timeout:
                 raise pool_error(
                     f"for {timeout:g} s no pool with {needed} or more devices has been in the "
-                    f"cluster; {len(results)} of {len(order)} cases have run. Start one with "
-                    "`pool --join`, or raise --timeout."
+                    f"cluster; {len(futures) - len(waiting)} of {len(futures)} cases have run. "
+                    "Start one with `pool --join`, or raise --timeout."
                 )
-        if not finished.has_ready():
+        if waiting and not finished.has_ready():
             time.sleep(0.01)
-    return [results[key] for key in order]
 
 
-def _outcome(future: Any) -> Result:
-    try:
-        return future.result()
-    except distributed.KilledWorker as error:
-        return _lost(error.allowed_failures + 1)
+def _has_pool(client: Any, devices: int) -> bool:
+    if client.status != "running":
+        raise OSError("the connection was lost")
+    # Not `scheduler_info`, which gives an old answer if the scheduler gives none.
+    cluster = client.sync(
+        client.scheduler.identity, n_workers=-1, callback_timeout=_CONNECT_SECONDS
+    )
+    return any(
+        each["resources"].get(RESOURCE, 0) >= devices for each in cluster["workers"].values()
+    )
+
+
+def _outcome(value: Any) -> Result:
+    """`as_completed` gives what the task returned, or its exception as `sys.exc_info` would."""
+    match value:
+        case Result():
+            return value
+        case (_, distributed.KilledWorker() as error, _):
+            return _lost(error.allowed_failures + 1)
+        case (_, error, _):
+            failure = pool_error(f"the worker could not run this case: {error!r}")
+            return Result(SUPERVISOR_FAILED, "", "", failure, {}, [])
+    raise value  # it was cancelled, as when the scheduler is lost
 
 
 def _lost(attempts: int) -> Result:
@@ -174,11 +208,12 @@ def _lost(attempts: int) -> Result:
     return Result(KILLED, "", "", error, {}, [], attempts)
 
 
-async def _run_case(key: str, args: bytes, packed: bytes, sweep: str, rerun: bool) -> Result:
+async def _run_case(key: str, args: bytes, packed: bytes, rerun: bool) -> Result:
     worker = distributed.get_worker()
     # Dask reruns a lost task without a word, so each attempt signs in with the scheduler first.
-    await worker.scheduler.set_metadata(keys=[sweep, key, uuid.uuid4().hex], value=True)
-    attempts = len(await worker.scheduler.get_metadata(keys=[sweep, key]))
+    # Under the task's key, so that the scheduler forgets both together.
+    await worker.scheduler.set_metadata(keys=[key, uuid.uuid4().hex], value=True)
+    attempts = len(await worker.scheduler.get_metadata(keys=[key]))
     if attempts > 1 and not rerun:
         return _lost(attempts=1)
     collector = Collector()
@@ -192,6 +227,6 @@ async def _run_case(key: str, args: bytes, packed: bytes, sweep: str, rerun: boo
         await asyncio.sleep(0)
 
     submission = Submission(*protocol.unpack(packed))._replace(args=protocol.unpack(args))
-    await worker.extensions[_SERVICE].service.run(submission, send)
+    await worker.extensions[_SERVICE].run(submission, send)
     assert collector.result is not None
     return collector.result._replace(attempts=attempts)

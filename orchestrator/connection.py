@@ -167,6 +167,10 @@ class Connection:
     def close(self) -> None:
         self._shut_down()
 
+    def outlive_exit_handlers(self) -> None:
+        """Spare Python's exit the wait for the device, which still ends when this process does."""
+        self._shut_down.atexit = False
+
     def check_open(self) -> None:
         if not self.state.open:
             raise invalid_args(self._closed_because)

@@ -14,16 +14,16 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from orchestrator.call_site import users_frames
-from orchestrator.cli import BAD_USAGE, FAILED, BadUsage
 from orchestrator.device import Device
 from orchestrator.examples import bundled, find_program
 from orchestrator.progress import progress_bar
+from orchestrator.statuses import BAD_USAGE, FAILED, Refusal
 from orchestrator.testing import Comparison, recorded_comparisons
 from orchestrator.tracing import missed
 from orchestrator.tracing.task_graph import TaskGraph
 from runtime.errors import RingsideError, SourceLine, UsageError
 
-_MODULE_NAME = "__program__"  # not `__main__`, so that a script's own entry point stays quiet
+MODULE_NAME = "__program__"  # not `__main__`, so that a script's own entry point stays quiet
 _LISTED_COMPARISONS = 20
 
 
@@ -31,10 +31,10 @@ def load_program(path: Path) -> ModuleType:
     """Import the file. As with `python FILE`, it can import the modules beside it."""
     if path not in bundled().values():
         sys.path.insert(0, str(path.parent))
-    loader = _ScriptLoader(_MODULE_NAME, str(path))
-    spec = importlib.util.spec_from_file_location(_MODULE_NAME, path, loader=loader)
+    loader = _ScriptLoader(MODULE_NAME, str(path))
+    spec = importlib.util.spec_from_file_location(MODULE_NAME, path, loader=loader)
     assert spec
-    module = sys.modules[_MODULE_NAME] = importlib.util.module_from_spec(spec)
+    module = sys.modules[MODULE_NAME] = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
     return module
 
@@ -50,17 +50,24 @@ def open_and_run(
     arguments: list[str],
     open_device: Callable[[], Device],
     on_error: Callable[[Exception], object] = lambda _: None,
+    on_passed: Callable[[Device], object] = lambda _: None,
 ) -> int:
-    """Run a file or an example on a device of its own. Raises BadUsage if it cannot start."""
+    """Run a file or an example on a device of its own. Raises Refusal if it cannot start.
+
+    `on_passed` is called when all that is left to do is to close the device.
+    """
     try:
         path, device = find_program(program), open_device()
     except (LookupError, UsageError) as error:
-        raise BadUsage(error) from None
+        raise Refusal(error) from None
     device._keep_journal()
     if device.settings.trace:  # a job's time limit must not cost it its trace
         signal.signal(signal.SIGTERM, functools.partial(_interrupt, os.getpid()))
     try:
-        return run_program(path, arguments, device, on_error)
+        status = _run(path, arguments, device, on_error)
+        if status == 0:
+            on_passed(device)
+        return status
     except KeyboardInterrupt as interrupt:
         device._note_ending(interrupt)
         print(*interrupt.__notes__, sep="\n", file=sys.stderr)
@@ -80,7 +87,7 @@ def _interrupt(owner: int, number: int, frame: object) -> None:
     raise KeyboardInterrupt("SIGTERM")
 
 
-def run_program(
+def _run(
     path: Path, arguments: list[str], device: Device, on_error: Callable[[Exception], object]
 ) -> int:
     """Run it to its end, print any error and a summary, and return the exit status."""
@@ -108,7 +115,8 @@ def run_program(
             on_error(error)
             status = FAILED
     seconds = time.perf_counter() - started
-    device.close()
+    if status or device._tracer:  # closing shows what unfinished tasks printed, and writes a trace
+        device.close()
     _print_summary(path, device, comparisons, seconds, status)
     return status
 

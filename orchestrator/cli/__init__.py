@@ -6,10 +6,10 @@ The status is 0, 1 for a failed program, 2 for bad usage, or 130 after Ctrl-C.
 import argparse
 import importlib
 import os
-import signal
 import sys
 
-FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
+from orchestrator.options import help_formatter
+from orchestrator.statuses import BROKEN_PIPE, INTERRUPTED, Refusal
 
 _COMMANDS = {
     "run": "run a program's main(dev), or a bundled example",
@@ -21,18 +21,21 @@ _COMMANDS = {
 }
 
 
-class BadUsage(Exception):
-    """The command line asks for something that cannot be done."""
-
-
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m orchestrator",
         description="Ringside: a task runtime and checking simulator for Ascend-style NPUs.",
+        formatter_class=help_formatter,
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            allow_abbrev=False,
+            formatter_class=help_formatter,
+        )
         if argv[:1] == [name]:  # the others' imports would only slow this one down
             module = importlib.import_module(f"{__name__}.{name}")
             module.configure(command)
@@ -45,10 +48,10 @@ def main(argv: list[str]) -> int:
         if sys.stdout:
             sys.stdout.flush()
     except BrokenPipeError:  # as under `head`
-        os._exit(128 + signal.SIGPIPE)  # a normal exit would try to flush again
-    except BadUsage as error:
+        os._exit(BROKEN_PIPE)  # a normal exit would try to flush again
+    except Refusal as error:
         print(f"{parser.prog} {options.command}: error: {error}", file=sys.stderr)
-        return BAD_USAGE
+        return error.status
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return INTERRUPTED

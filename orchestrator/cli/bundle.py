@@ -9,9 +9,9 @@ import numpy as np
 from aicore_sim.bundles.parser import MAX_CHARACTERS, parse_scalar
 from aicore_sim.bundles.registers import TileRegister
 from orchestrator.bundles import BundleMachine
-from orchestrator.cli import FAILED, BadUsage
 from orchestrator.cli.device_options import add_device_options, settings_from
 from orchestrator.device import Device
+from orchestrator.statuses import FAILED, Refusal
 from runtime.errors import RingsideError, UsageError
 
 _OPTIONS = {
@@ -44,11 +44,11 @@ def execute(options: argparse.Namespace) -> int:
         with options.file.open(encoding="utf-8") as file:
             text = file.read(MAX_CHARACTERS + 1)
     except (OSError, UnicodeDecodeError) as error:
-        raise BadUsage(f"cannot read {options.file} as UTF-8 text: {error}") from None
+        raise Refusal(f"cannot read {options.file} as UTF-8 text: {error}") from None
     try:
         device = Device(options.platform, config=options.config, **settings_from(options))
     except UsageError as error:
-        raise BadUsage(error) from None
+        raise Refusal(error) from None
     try:
         machine = _prepared(device, options)
         machine.run(text, str(options.file))
@@ -58,7 +58,7 @@ def execute(options: argparse.Namespace) -> int:
     finally:
         device.close()
     if missing := [name for name, _ in options.store if name not in machine.arrays]:
-        raise BadUsage(f"no bundle stores to `{missing[0]}`, so there is nothing to save")
+        raise Refusal(f"no bundle stores to `{missing[0]}`, so there is nothing to save")
     for name, tile in machine.tiles.items():
         print(f"{name}: {_shown(tile, options.full)}")
     for name, path in options.store:
@@ -77,10 +77,10 @@ def _prepared(device: Device, options: argparse.Namespace) -> BundleMachine:
             machine.push(hand, _load(path))
         for name, text in options.reg:
             if (value := parse_scalar(text)) is None:
-                raise BadUsage(f"--reg {name} takes a 64-bit number or an address, not {text!r}")
+                raise Refusal(f"--reg {name} takes a 64-bit number or an address, not {text!r}")
             machine.set_register(name, value)
     except UsageError as error:
-        raise BadUsage(error.message) from None
+        raise Refusal(error.message) from None
     return machine
 
 
@@ -88,7 +88,7 @@ def _load(path: str) -> np.ndarray:
     try:
         return np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError) as error:
-        raise BadUsage(f"cannot read {path} as a .npy file: {error}") from None
+        raise Refusal(f"cannot read {path} as a .npy file: {error}") from None
 
 
 def _save(path: str, array: np.ndarray) -> None:
@@ -98,7 +98,7 @@ def _save(path: str, array: np.ndarray) -> None:
         with open(path, "wb") as file:  # given a name, numpy would add a suffix
             np.save(file, array)
     except OSError as error:
-        raise BadUsage(f"cannot write {path}: {error.strerror}") from None
+        raise Refusal(f"cannot write {path}: {error.strerror}") from None
     print(f"Wrote {path}: {array.dtype} {array.shape}")
 
 

@@ -5,8 +5,8 @@ import ast
 import shlex
 from pathlib import Path
 
-from orchestrator.cli import BadUsage
 from orchestrator.examples import bundled
+from orchestrator.statuses import Refusal
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def execute(options: argparse.Namespace) -> int:
             print(f"{name:{width}}  {description.splitlines()[0]}")
         return 0
     if options.name not in examples:
-        raise BadUsage(f"no example is called {options.name!r}; choose from {', '.join(examples)}")
+        raise Refusal(f"no example is called {options.name!r}; choose from {', '.join(examples)}")
     source = examples[options.name]
     copy = (
         options.destination / source.name if options.destination.is_dir() else options.destination
@@ -39,6 +39,6 @@ def execute(options: argparse.Namespace) -> int:
         with copy.open("xb") as file:  # never over the user's edits
             file.write(source.read_bytes())
     except OSError as error:
-        raise BadUsage(f"cannot write {copy}: {error.strerror}") from None
+        raise Refusal(f"cannot write {copy}: {error.strerror}") from None
     print(f"Wrote {copy}. Run it with: python -m orchestrator run {shlex.quote(str(copy))}")
     return 0

@@ -4,9 +4,9 @@ import argparse
 import sys
 import traceback
 
-from orchestrator.cli import FAILED, BadUsage
 from orchestrator.cli.device_options import add_device_options, settings_from
 from orchestrator.examples import find_program
+from orchestrator.statuses import FAILED, Refusal
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,24 +32,24 @@ def execute(options: argparse.Namespace) -> int:
 
     file, _, name = options.kernel.rpartition(":")
     if not file:
-        raise BadUsage(f"{options.kernel!r} is not FILE:KERNEL")
+        raise Refusal(f"{options.kernel!r} is not FILE:KERNEL")
     try:
         path = find_program(file)
         settings = load_settings(options.platform, options.config, **settings_from(options))
     except (LookupError, UsageError) as error:
-        raise BadUsage(error) from None
+        raise Refusal(error) from None
     sys.argv = [str(path), *options.program_arguments]
     try:
         module = load_program(path)
         kernels = {key: x for key, x in vars(module).items() if isinstance(x, Kernel)}
         if name not in kernels:
-            raise BadUsage(f"{file} has no kernel `{name}`; it has {', '.join(kernels) or 'none'}")
+            raise Refusal(f"{file} has no kernel `{name}`; it has {', '.join(kernels) or 'none'}")
         if kernels[name].is_native:
-            raise BadUsage(f"`{name}` is native code, whose use of the core cannot be seen")
+            raise Refusal(f"`{name}` is native code, whose use of the core cannot be seen")
         kernel, specs, origin = arguments.find(kernels[name], module, options.given, settings)
         print(report.heading(kernel, specs, origin, settings), flush=True)
         print(report.sections(kernel, specs, settings))
-    except BadUsage:
+    except Refusal:
         raise
     except RingsideError as error:
         print(f"error: {error}", file=sys.stderr)

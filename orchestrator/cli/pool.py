@@ -7,13 +7,18 @@ import os
 import resource
 import signal
 import sys
+from typing import TYPE_CHECKING
 
-from orchestrator.cli import FAILED
-from orchestrator.cli.remote import add_keys_option, checked
-from orchestrator.jobs.request import Refusal, format_ids, parse_ids
+from orchestrator.cli.remote import add_keys_option
+from orchestrator.jobs.request import format_ids, parse_ids
+from orchestrator.options import checked
 from orchestrator.pool import access
 from orchestrator.pool.exchange import Exchange
 from orchestrator.pool.protocol import PoolError, pool_error
+from orchestrator.statuses import FAILED, Refusal
+
+if TYPE_CHECKING:  # a health check runs every few seconds, and needs none of the serving code
+    from orchestrator.pool.service import Service
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -52,9 +57,18 @@ def execute(options: argparse.Namespace) -> int:
     return 0
 
 
+def _listening(
+    service: "Service", options: argparse.Namespace
+) -> contextlib.AbstractAsyncContextManager[str]:
+    from orchestrator.pool import local_listener, network_listener
+
+    address = access.endpoint(options.listen)
+    if path := access.socket_path(address):
+        return local_listener.listening(service, path)
+    return network_listener.listening(service, address, options.keys)
+
+
 async def _serve(options: argparse.Namespace) -> None:
-    # Imported here, since a health check runs every few seconds and needs none of them.
-    from orchestrator.pool.listener import listening
     from orchestrator.pool.service import Service
 
     if os.environ.get("TASKQUEUE_INSIDE"):
@@ -68,7 +82,7 @@ async def _serve(options: argparse.Namespace) -> None:
 
     async with contextlib.AsyncExitStack() as stack:
         service = await stack.enter_async_context(Service(options.device, options.spares))
-        address = await stack.enter_async_context(listening(service, options.listen, options.keys))
+        address = await stack.enter_async_context(_listening(service, options))
         finished = asyncio.Event().wait
         if options.join:
             from orchestrator.cluster import joined

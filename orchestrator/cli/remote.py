@@ -5,29 +5,18 @@ import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.cli import BadUsage
 from orchestrator.cli.device_options import settings_from
-from orchestrator.jobs.request import SUPERVISOR_FAILED, positive_integer, seconds
+from orchestrator.jobs.request import positive_integer, seconds
+from orchestrator.options import checked
+from orchestrator.statuses import SUPERVISOR_FAILED, Refusal
 
 if TYPE_CHECKING:
     from orchestrator.pool import Result
 
 JOB_OPTIONS = ("send", "device_num", "timeout", "max_time", "keys")
-
-
-def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    """An argparse type that keeps the message of a ValueError."""
-
-    def convert(text: str) -> Any:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return convert
 
 
 def add_keys_option(parser: argparse.ArgumentParser) -> None:
@@ -59,14 +48,15 @@ def job_options(options: argparse.Namespace) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def reporting_errors() -> Iterator[None]:
-    from orchestrator.jobs.request import Refusal
     from orchestrator.pool import PoolError
     from runtime.errors import UsageError
 
     try:
         yield
-    except (UsageError, Refusal) as error:
-        raise BadUsage(error) from None
+    except UsageError as error:
+        raise Refusal(error) from None
+    except BrokenPipeError:
+        raise  # of our own output
     except (PoolError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(SUPERVISOR_FAILED) from None
@@ -74,22 +64,37 @@ def reporting_errors() -> Iterator[None]:
 
 def show(stream: str, text: str) -> None:
     """Print a job's output as the bytes that it wrote."""
-    file = getattr(sys, stream)
-    file.flush()
-    file.buffer.write(text.encode(errors="surrogateescape"))
-    file.flush()
+    if file := getattr(sys, stream):  # None if it was closed from the start
+        file.flush()
+        file.buffer.write(text.encode(errors="surrogateescape"))
+        file.flush()
 
 
-def deliver(result: "Result", folder: str = os.curdir, sent: Mapping[str, bytes] = {}) -> None:
-    """Say why the job was cut short, if it was, and write the files that it made."""
-    from orchestrator.pool.protocol import write_files
-
+def explain(result: "Result") -> None:
+    """Say why the job was cut short, if it was."""
     if result.error and result.error.kind in ("job", "pool"):  # the program printed any other
         print(f"error: {result.error.message}", file=sys.stderr)
-    for name, content in result.files.items():
-        if os.path.isfile(path := os.path.join(folder, name)):
-            _set_aside(path, unless_one_of=(content, sent.get(name, content)))
-    write_files(folder, result.files)
+
+
+def save_files(
+    files: Mapping[str, bytes], folder: str = os.curdir, sent: Mapping[str, bytes] = {}
+) -> None:
+    """Write the files that a job made. Ours is the only copy, so one with no place goes aside."""
+    from orchestrator.pool.protocol import write_files
+
+    unplaced, cause = {}, None
+    for name, content in files.items():
+        try:
+            if os.path.isfile(path := os.path.join(folder, name)):
+                _set_aside(path, unless_one_of=(content, sent.get(name, content)))
+            write_files(folder, {name: content})
+        except OSError as error:
+            unplaced[name], cause = content, cause or error
+    if unplaced:
+        import tempfile
+
+        write_files(refuge := tempfile.mkdtemp(prefix="ringside-files-"), unplaced)
+        print(f"warning: {cause}. What could not be written is in {refuge}", file=sys.stderr)
 
 
 def _set_aside(path: str, unless_one_of: tuple[bytes, ...]) -> None:

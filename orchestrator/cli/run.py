@@ -4,9 +4,11 @@ import argparse
 import os
 import sys
 
-from orchestrator.cli import BadUsage, remote
+from orchestrator.cli import remote
 from orchestrator.cli.device_options import add_device_options, settings_from
 from orchestrator.jobs.request import parse_ids
+from orchestrator.options import checked
+from orchestrator.statuses import Refusal
 
 _JOB_TRACE = ".ringside-trace"
 
@@ -17,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_device_options(parser)
     parser.add_argument(
         "--device",
-        type=remote.checked(parse_ids),
+        type=checked(parse_ids),
         metavar="IDS",
         help="device ids; the program gets the first",
     )
@@ -31,7 +33,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     if options.trace is not None:
         options.assignments.append(("trace", options.trace))
-    return _run_here(options) if options.pool is None else _run_in_pool(options)
+    if options.pool is None:
+        return _run_here(options)
+    status = _run_in_pool(options)
+    if sys.stderr:
+        sys.stderr.flush()
+    os._exit(status)  # taking the interpreter apart would add a tenth to a small job
 
 
 def _run_here(options: argparse.Namespace) -> int:
@@ -40,7 +47,7 @@ def _run_here(options: argparse.Namespace) -> int:
 
     for name in remote.JOB_OPTIONS:
         if getattr(options, name) is not None:
-            raise BadUsage(f"--{name.replace('_', '-')} goes with --pool")
+            raise Refusal(f"--{name.replace('_', '-')} goes with --pool")
     settings = settings_from(options)
     if options.device is not None:
         settings["id"] = options.device[0]
@@ -65,12 +72,13 @@ def _show_trace(page: str) -> None:
 def _run_in_pool(options: argparse.Namespace) -> int:
     from orchestrator.pool.exchange import Exchange
     from orchestrator.pool.protocol import prepare
-    from orchestrator.tracing import folder
 
     job_options = remote.job_options(options)
     with remote.reporting_errors():
         # The job may be on another host, so it writes inside its own folder.
         if trace := job_options["settings"].get("trace"):
+            from orchestrator.tracing import folder
+
             trace, job_options["settings"]["trace"] = folder.prepare(str(trace)), _JOB_TRACE
         submission = prepare(
             options.program,
@@ -87,5 +95,6 @@ def _run_in_pool(options: argparse.Namespace) -> int:
                 folder.clear(trace)
                 paths = {name: folder.write(trace, name, [files[name]]) for name in files}
                 _show_trace(paths[folder.PAGE])
-        remote.deliver(result, sent=submission.files)
+        remote.explain(result)
+        remote.save_files(result.files, sent=submission.files)
     return result.status

@@ -1,10 +1,15 @@
 """`python -m orchestrator sweep PROGRAM --scheduler ADDRESS`."""
 
 import argparse
+import contextlib
 import shlex
 
-from orchestrator.cli import FAILED, BadUsage, remote
+from orchestrator.cli import remote
 from orchestrator.cli.device_options import add_device_options
+from orchestrator.options import checked
+from orchestrator.pool.protocol import prepare
+from orchestrator.pool.result import Result
+from orchestrator.statuses import FAILED, Refusal
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--case",
         action="append",
-        type=remote.checked(shlex.split),
+        type=checked(shlex.split),
         metavar="ARGS",
         help="one run's arguments, after any that follow --",
     )
@@ -28,25 +33,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     if options.repeat < 1:
-        raise BadUsage("--repeat must be at least 1")
+        raise Refusal("--repeat must be at least 1")
     cases = [options.program_arguments + case for case in options.case or [[]]] * options.repeat
+    passed, shown, ended = 0, 0, {}
     with remote.reporting_errors():
-        from orchestrator.cluster import map_cases
+        from orchestrator.cluster import run_cases
 
-        results = map_cases(
-            options.program,
-            cases,
-            scheduler=options.scheduler,
-            keys=options.keys,
-            tls=not options.no_tls,
-            rerun=not options.no_rerun,
-            **remote.job_options(options),
-        )
-        for number, (case, result) in enumerate(zip(cases, results, strict=True)):
-            print(f"case {number}: status {result.status}  {shlex.join(case)}".rstrip())
-            remote.show("stdout", result.stdout)
-            remote.show("stderr", result.stderr)
-            remote.deliver(result, f"case-{number}")
-    passed = sum(result.status == 0 for result in results)
-    print(f"{passed} of {len(results)} cases passed")
-    return 0 if passed == len(results) else FAILED
+        submission = prepare(options.program, **remote.job_options(options))
+        how = {"tls": not options.no_tls, "rerun": not options.no_rerun}
+        results = run_cases(submission, cases, options.scheduler, options.keys, **how)
+        try:
+            with contextlib.closing(results):
+                for number, result in results:
+                    # Files at once, and output in the cases' order.
+                    ended[number] = result._replace(files={})
+                    remote.save_files(result.files, f"case-{number}")
+                    passed += result.status == 0
+                    while shown in ended:
+                        _show(shown, cases[shown], ended.pop(shown))
+                        shown += 1
+        finally:  # a sweep that is cut short still shows the cases that ended
+            for number in sorted(ended):
+                _show(number, cases[number], ended[number])
+    print(f"{passed} of {len(cases)} cases passed")
+    return 0 if passed == len(cases) else FAILED
+
+
+def _show(number: int, case: list[str], result: Result) -> None:
+    print(f"case {number}: status {result.status}  {shlex.join(case)}".rstrip())
+    remote.show("stdout", result.stdout)
+    remote.show("stderr", result.stderr)
+    remote.explain(result)

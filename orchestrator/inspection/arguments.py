@@ -15,9 +15,9 @@ from aicore_sim.compiled import TENSOR_KINDS, TensorSpec
 from aicore_sim.compiler.surroundings import syntax_tree
 from aicore_sim.lang import Kernel
 from aicore_sim.lang.cooperation import Mix
-from orchestrator.cli import BadUsage
 from orchestrator.device import Device
 from orchestrator.launch.arguments import checked_arguments, specs_of
+from orchestrator.statuses import Refusal
 from runtime.dtypes import as_dtype
 from runtime.limits import MAX_RANK
 from runtime.settings import Settings
@@ -45,14 +45,14 @@ def find(
     for assignment in given:
         name, _, text = (part.strip() for part in assignment.partition("="))
         if name not in kinds:
-            raise BadUsage(f"`{kernel.name}` has no parameter `{name}`, only {', '.join(kinds)}")
+            raise Refusal(f"`{kernel.name}` has no parameter `{name}`, only {', '.join(kinds)}")
         values[name] = _tensor(text) if kinds[name] in TENSOR_KINDS else _constant(text)
     assumed = [name for name, kind in kinds.items() if kind in TENSOR_KINDS and name not in values]
     for name in assumed:
         values[name] = TensorSpec(np.dtype("float32"), (_ASSUMED_EXTENT,) * _rank(kernel, name))
     for name, kind in kinds.items():
         if kind == "const" and name not in values:
-            raise BadUsage(f"`{name}` is a `pl.Const`: give it a value with --arg {name}=VALUE")
+            raise Refusal(f"`{name}` is a `pl.Const`: give it a value with --arg {name}=VALUE")
     specs = [values[n] if kind in (*TENSOR_KINDS, "const") else None for n, kind in kinds.items()]
     origin = f"{', '.join(assumed)} assumed; set with --arg" if assumed else "as given"
     return kernel, specs, origin
@@ -87,7 +87,7 @@ def _tensor(text: str) -> TensorSpec:
             shape = tuple(map(int, re.findall(r"\d+", match[2])))
             if 1 <= len(shape) <= MAX_RANK:
                 return TensorSpec(as_dtype(match[1].lower()), shape)
-    raise BadUsage(f"{text!r} is not a tensor such as float32[64,128]")
+    raise Refusal(f"{text!r} is not a tensor such as float32[64,128]")
 
 
 def _constant(text: str) -> Any:

@@ -2,18 +2,13 @@
 
 import argparse
 import os
-import signal
 import sys
 
 from orchestrator.jobs.folder import StateFolder
-from orchestrator.jobs.request import (
-    DEFAULT_MAX_TIME,
-    SUPERVISOR_FAILED,
-    Refusal,
-    positive_integer,
-    seconds,
-)
+from orchestrator.jobs.request import DEFAULT_MAX_TIME, positive_integer, seconds
 from orchestrator.jobs.submit import submit
+from orchestrator.options import help_formatter
+from orchestrator.statuses import BROKEN_PIPE, SUPERVISOR_FAILED, Refusal
 
 # Each is an option's destination, and the function of that name in `manage`.
 _SUBCOMMANDS = (
@@ -40,7 +35,7 @@ def main() -> int:
         print(f"task-submit: {refusal}", file=sys.stderr)
         return refusal.status
     except BrokenPipeError:
-        os._exit(128 + signal.SIGPIPE)  # a normal exit would try to flush again
+        os._exit(BROKEN_PIPE)  # a normal exit would try to flush again
     except OSError as error:
         print(f"task-submit: {error}", file=sys.stderr)
         return SUPERVISOR_FAILED
@@ -76,8 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Status: the job's own; 2 for bad usage; 75 if it never left the queue; "
         "143 if it overran or was stopped, or 137 if that took SIGKILL.",
         allow_abbrev=False,
-        # A fixed width spares argparse the import of shutil, a tenth of this command's time.
-        formatter_class=lambda prog: argparse.HelpFormatter(prog, width=98),
+        formatter_class=help_formatter,
     )
     add = parser.add_argument
     add("command", nargs="?", help="run by bash, in this folder")

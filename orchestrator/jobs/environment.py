@@ -4,7 +4,8 @@ import os
 import re
 import sys
 
-from orchestrator.jobs.request import DEFAULT_POOL, Refusal, Request, parse_ids
+from orchestrator.jobs.request import DEFAULT_POOL, Request, parse_ids
+from orchestrator.statuses import Refusal
 
 _CONFIG_NAME = "task-submit.conf"
 _MAX_FILE_CHARACTERS = 1 << 20

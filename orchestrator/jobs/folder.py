@@ -14,7 +14,8 @@ import os
 import stat
 from collections.abc import Iterator
 
-from orchestrator.jobs.request import NOT_STARTED, Refusal, Request, format_ids, parse_ids
+from orchestrator.jobs.request import Request, format_ids, parse_ids
+from orchestrator.statuses import FAILED, NOT_STARTED, Refusal
 
 
 class StateFolder:
@@ -80,7 +81,7 @@ class StateFolder:
 
     def _set(self, name: str, text: str | None) -> None:
         if os.geteuid() not in (0, self._owner):
-            raise Refusal(f"only the owner of {self.path} may change its {name}", 1)
+            raise Refusal(f"only the owner of {self.path} may change its {name}", FAILED)
         if text is None:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self.join(name))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from orchestrator.jobs import beacon, processes
 from orchestrator.jobs.folder import StateFolder
-from orchestrator.jobs.request import KILLED, Request
+from orchestrator.jobs.request import Request
+from orchestrator.statuses import KILLED
 
 # Orders to a supervisor. A running job ignores the first two.
 CANCEL, GIVE_UP, KILL = b"c", b"g", b"k"

@@ -13,8 +13,9 @@ from orchestrator.jobs import beacon, processes
 from orchestrator.jobs.environment import automatic_request
 from orchestrator.jobs.folder import StateFolder
 from orchestrator.jobs.job import CANCEL, KILL, Job, all_jobs, find_job
-from orchestrator.jobs.request import DEFAULT_TIMEOUT, Refusal, format_ids, parse_ids
+from orchestrator.jobs.request import DEFAULT_TIMEOUT, format_ids, parse_ids
 from orchestrator.jobs.submit import follow, own_job
+from orchestrator.statuses import FAILED, Refusal
 
 _CONFIRM_SECONDS = processes.GRACE_SECONDS + 7
 _DONE_SHOWN = 20
@@ -46,7 +47,7 @@ def cancel(folder: StateFolder, options: Namespace) -> int:
         time.sleep(0.005)
         job = own_job(folder, job.id)
     if job.status is None:
-        raise Refusal(f"{job.id} is {job.state}; end it with --kill", 1)
+        raise Refusal(f"{job.id} is {job.state}; end it with --kill", FAILED)
     return 0
 
 
@@ -55,7 +56,7 @@ def kill(folder: StateFolder, options: Namespace) -> int:
     job.order(KILL)
     alive = job.watch()
     if alive is not None and not beacon.ready([alive], _CONFIRM_SECONDS):
-        raise Refusal(f"{job.id} has been told to stop, but has not yet ended", 1)
+        raise Refusal(f"{job.id} has been told to stop, but has not yet ended", FAILED)
     if ended := find_job(folder, job.id):
         ended.clear_survivors()
     return 0

@@ -10,22 +10,6 @@ MAX_DEVICE_ID = 1023
 DEFAULT_TIMEOUT = 600.0
 DEFAULT_MAX_TIME = 300.0
 
-# Exit statuses that are not the job's own.
-BAD_USAGE = 2
-NOT_STARTED = 75
-SUPERVISOR_FAILED = 125
-CANCELLED = 130
-KILLED = 137
-TERMINATED = 143
-
-
-class Refusal(Exception):
-    """The job was not started. `status` is what the command exits with."""
-
-    def __init__(self, message: str, status: int = BAD_USAGE) -> None:
-        super().__init__(message)
-        self.status = status
-
 
 class Request(NamedTuple):
     """Exactly `ids`, or else any `number` devices of the pool that the two lists allow."""

@@ -14,15 +14,9 @@ from orchestrator.jobs import beacon, processes
 from orchestrator.jobs.environment import automatic_request, job_environment
 from orchestrator.jobs.folder import StateFolder
 from orchestrator.jobs.job import GIVE_UP, KILL, Job, find_job
-from orchestrator.jobs.request import (
-    CANCELLED,
-    DEFAULT_TIMEOUT,
-    TERMINATED,
-    Refusal,
-    Request,
-    parse_ids,
-)
+from orchestrator.jobs.request import DEFAULT_TIMEOUT, Request, parse_ids
 from orchestrator.jobs.supervisor import STOP_SIGNALS, Supervisor
+from orchestrator.statuses import FAILED, INTERRUPTED, TERMINATED, Refusal
 from runtime.streams import fill_closed_streams
 
 _PLACES_IDS = r"\{\}|\$\{?TASK_DEVICE|--device|(?<!\S)-d [0-9]"
@@ -68,7 +62,7 @@ def follow(folder: StateFolder, job_id: str, timeout: float) -> int:
     signalled = []
 
     def stop(number: int, _frame: object) -> None:
-        signalled.append(CANCELLED if number == signal.SIGINT else TERMINATED)
+        signalled.append(INTERRUPTED if number == signal.SIGINT else TERMINATED)
         job.order(KILL)
 
     for number in STOP_SIGNALS:
@@ -103,9 +97,9 @@ def follow(folder: StateFolder, job_id: str, timeout: float) -> int:
 def own_job(folder: StateFolder, job_id: str) -> Job:
     job = find_job(folder, job_id)
     if job is None:
-        raise Refusal(f"there is no job {job_id} in {folder.path}", 1)
+        raise Refusal(f"there is no job {job_id} in {folder.path}", FAILED)
     if not job.mine:
-        raise Refusal(f"{job_id} belongs to another user", 1)
+        raise Refusal(f"{job_id} belongs to another user", FAILED)
     return job
 
 

@@ -5,21 +5,20 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from orchestrator.jobs import beacon, processes
 from orchestrator.jobs.folder import StateFolder, publish
 from orchestrator.jobs.job import CANCEL, GIVE_UP, KILL, Record
 from orchestrator.jobs.queue import Claim
-from orchestrator.jobs.request import (
-    CANCELLED,
+from orchestrator.jobs.request import Request, format_ids
+from orchestrator.statuses import (
+    INTERRUPTED,
     KILLED,
     NOT_STARTED,
     SUPERVISOR_FAILED,
     TERMINATED,
     Refusal,
-    Request,
-    format_ids,
 )
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -53,6 +52,15 @@ class Supervisor:
         self._output: int | None = None
         self._child: int | None = None
         self._child_status: int | None = None
+        self._callbacks: dict[int, Callable[[], None]] = {}
+
+    @property
+    def devices(self) -> Sequence[int]:
+        return self._record.devices
+
+    def call_when_ready(self, descriptor: int, callback: Callable[[], None]) -> None:
+        """Once, during `run`, if the descriptor becomes readable or hangs up."""
+        self._callbacks[descriptor] = callback
 
     def hand_over(self) -> None:
         """In the parent, after forking the process that will call `run`."""
@@ -98,7 +106,7 @@ class Supervisor:
         def sleep(descriptors: list[int], pause: float) -> None:
             orders = self._sleep(descriptors, min(pause, deadline - time.monotonic()))
             if KILL in orders or CANCEL in orders:
-                raise Refusal("cancelled while in the queue", CANCELLED)
+                raise Refusal("cancelled while in the queue", INTERRUPTED)
             if GIVE_UP in orders or time.monotonic() >= deadline:
                 waited = time.time() - self._record.submitted
                 raise Refusal(
@@ -145,7 +153,7 @@ class Supervisor:
 
     def _sleep(self, descriptors: list[int], seconds: float) -> bytes:
         """Wait for any event, copying output to the log. Returns the orders that came."""
-        own = (self._signals, self._orders, self._client, self._output)
+        own = (self._signals, self._orders, self._client, self._output, *self._callbacks)
         ready = beacon.ready([*descriptors, *(each for each in own if each is not None)], seconds)
         orders = os.read(self._orders, 256) if self._orders in ready else b""
         if self._signals in ready and set(os.read(self._signals, 4096)) & set(STOP_SIGNALS):
@@ -155,6 +163,8 @@ class Supervisor:
             orders += KILL
         if self._output in ready:
             self._copy_output()
+        for descriptor in ready & self._callbacks.keys():
+            self._callbacks.pop(descriptor)()
         return orders
 
     def _copy_output(self) -> None:

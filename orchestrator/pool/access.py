@@ -13,14 +13,13 @@ _MAKE_KEYS = "python -m orchestrator pool --make-keys"
 
 
 def endpoint(address: str) -> str:
-    """ZeroMQ's name for `local`, `ipc://PATH` or `tcp://HOST:PORT`."""
+    """`local`, `ipc://PATH` or `tcp://HOST:PORT`, as one of the last two with a full path."""
     if address == LOCAL:
         from orchestrator.jobs.folder import StateFolder
 
         return f"ipc://{StateFolder().join(f'pool-{os.geteuid()}.sock')}"
     scheme, _, place = address.partition("://")
     if scheme == "ipc" and place:
-        # As a full path, it cannot be one of ZeroMQ's abstract names, which have no permissions.
         return f"ipc://{os.path.abspath(place)}"
     if scheme == "tcp" and place:
         return address
@@ -51,6 +50,12 @@ def key_file(keys: Path | None, name: str) -> str:
 
 def public_key(keys: Path | None, role: str) -> bytes:
     return _load(key_file(keys, f"{role}.key"))[0]
+
+
+def admitted_keys(keys: Path | None) -> list[bytes]:
+    names = (name for name in os.listdir(keys_folder(keys)) if name.endswith(".key"))
+    # A hidden file is no key: macOS puts a `._client.key` beside each file that it copies.
+    return [_load(key_file(keys, name))[0] for name in names if not name.startswith(".")]
 
 
 def key_pair(keys: Path | None, role: str) -> tuple[bytes, bytes]:
@@ -93,7 +98,7 @@ def _load(path: str) -> tuple[bytes, bytes | None]:
 
     try:
         pair = load_certificate(path)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, IndexError) as error:
         raise pool_error(f"cannot read the key in {path}: {error}") from None
     if any(key is not None and len(key) != 40 for key in pair):
         raise pool_error(f"the key in {path} is damaged")

@@ -1,13 +1,14 @@
 """The asyncio client."""
 
+import asyncio
+import select
 from collections.abc import Iterable
 from typing import Any
 
-import zmq.asyncio
-
 from orchestrator.pool import access
-from orchestrator.pool.exchange import Exchange
-from orchestrator.pool.protocol import OnOutput, Path, Result, prepare
+from orchestrator.pool.exchange import PAUSE_SECONDS, Exchange
+from orchestrator.pool.protocol import Path, prepare
+from orchestrator.pool.result import OnOutput, Result
 
 
 class Pool:
@@ -33,9 +34,19 @@ class Pool:
         """
         submission = prepare(program, args, **options)
         with Exchange(self.address, self.keys, submission, on_output) as exchange:
-            poller = zmq.asyncio.Poller()
-            for socket in exchange.sockets:
-                poller.register(socket, zmq.POLLIN)
-            while (result := exchange.advance()) is None:
-                await poller.poll(500)
-            return result
+            while exchange.result is None:
+                await _wait_for(exchange.advance())
+            return exchange.result.for_python()
+
+
+async def _wait_for(awaited: dict[int, int]) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    timer = loop.call_later(PAUSE_SECONDS if awaited else 0, ready.set)
+    for descriptor, event in awaited.items():
+        (loop.add_reader if event == select.POLLIN else loop.add_writer)(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        timer.cancel()
+        for descriptor, event in awaited.items():
+            (loop.remove_reader if event == select.POLLIN else loop.remove_writer)(descriptor)

@@ -6,11 +6,12 @@ A connection carries one request, and is never reopened, so no job can be sent t
     pool:   ["alive"], several times a second
             ["stdout", bytes], ["stderr", bytes], ["file", name, bytes], in pieces
             ["done", status, devices, error], where error is None or [class, kind, message]
+
+Over TCP, the client answers each piece with a RECEIPT, and the pool stays only so far ahead.
 """
 
-import codecs
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
@@ -25,7 +26,9 @@ from orchestrator.jobs.request import (
 from runtime import errors
 from runtime.errors import RingsideError, invalid_args
 
-VERSION = 1
+VERSION = 2
+RECEIPT = b""
+BACKLOG = 1024
 MAX_REQUEST_BYTES = 32 << 20
 MAX_RETURNED_BYTES = 1 << 30
 PIECE_BYTES = 1 << 18
@@ -34,7 +37,6 @@ SILENCE_SECONDS = 5.0
 
 Message = Sequence[Any]
 Path = str | os.PathLike[str]
-OnOutput = Callable[[str, str], object]  # takes "stdout" or "stderr", and the text
 
 
 class PoolError(RingsideError):
@@ -43,6 +45,25 @@ class PoolError(RingsideError):
 
 def pool_error(message: str) -> PoolError:
     return PoolError("pool", message)
+
+
+def unreachable(address: str) -> PoolError:
+    return pool_error(
+        f"no pool answers at {address}. Start one with `python -m orchestrator pool`."
+    )
+
+
+def lost(address: str) -> PoolError:
+    return pool_error(
+        f"lost the pool at {address}. The job may have run in part, and was not sent again."
+    )
+
+
+def senseless(what: object) -> PoolError:
+    return pool_error(
+        f"the pool sent a message that makes no sense: {what!r:.80}. "
+        "Restart it if Ringside has been upgraded."
+    )
 
 
 class Submission(NamedTuple):
@@ -58,6 +79,10 @@ class Submission(NamedTuple):
     device_num: int
     timeout: float
     max_time: float
+
+    @property
+    def devices_needed(self) -> int:
+        return len(parse_ids(self.device)) if self.device else self.device_num
 
     def checked(self) -> "Submission":
         """Itself, or ValueError. A pool trusts its clients' code, but not their messages."""
@@ -168,7 +193,7 @@ def pack(message: object) -> bytes:
     return msgpack.packb(message, unicode_errors="surrogateescape")
 
 
-def unpack(data: bytes) -> Any:
+def unpack(data: bytes | bytearray) -> Any:
     return msgpack.unpackb(data, unicode_errors="surrogateescape")
 
 
@@ -176,58 +201,41 @@ def unpacker() -> Any:
     return msgpack.Unpacker(unicode_errors="surrogateescape")
 
 
+def pack_request(submission: Submission | None) -> bytes:
+    """A request for a job, or with None for a health check."""
+    try:
+        request = pack(["check" if submission is None else "run", VERSION, submission])
+        _check_size(request)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise invalid_args(f"cannot send the job: {error}") from None
+    return request
+
+
+def unpack_request(request: bytes | bytearray) -> Submission | None:
+    """Raises ValueError or TypeError."""
+    _check_size(request)
+    match unpack(request):
+        case [_, int(version), _] if version != VERSION:
+            raise ValueError(f"it speaks protocol {VERSION}, and the client {version}")
+        case ["check", int(), None]:
+            return None
+        case ["run", int(), list(fields)]:
+            return Submission(*fields).checked()
+    raise ValueError("expected [kind, version, submission]")
+
+
+def _check_size(request: bytes | bytearray) -> None:
+    if len(request) > MAX_REQUEST_BYTES:
+        raise ValueError(f"a pool takes at most {errors.format_bytes(MAX_REQUEST_BYTES)}")
+
+
+def is_piece(message: Message) -> bool:
+    match message:
+        case ["stdout" | "stderr" | "file", *_]:
+            return True
+    return False
+
+
 def failure(status: int, message: str, devices: Sequence[int] = ()) -> Message:
     """The last message of a job that was refused or cut short."""
     return ["done", status, devices, [RingsideError.__name__, "job", message]]
-
-
-class Result(NamedTuple):
-    """How a job ended. `status` is as for `task-submit`; `files` are those that it wrote."""
-
-    status: int
-    stdout: str
-    stderr: str
-    error: RingsideError | None
-    files: dict[str, bytes]
-    devices: list[int]
-    attempts: int = 1  # more only if a cluster lost a worker while it had this job
-
-
-class Collector:
-    """Builds a result from a pool's messages. Output goes to `on_output`, or else is kept."""
-
-    def __init__(self, on_output: OnOutput | None = None) -> None:
-        self.result: Result | None = None
-        self._output: dict[str, list[str]] = {"stdout": [], "stderr": []}
-        self._on_output = on_output or (lambda stream, text: self._output[stream].append(text))
-        decoder = codecs.getincrementaldecoder("utf-8")
-        self._decoders = {stream: decoder("surrogateescape") for stream in self._output}
-        self._files: dict[str, list[bytes]] = {}
-
-    def take(self, message: Message) -> None:
-        match message:
-            case ["alive"]:
-                pass
-            case ["stdout" | "stderr" as stream, bytes(data)]:
-                self._on_output(stream, self._decoders[stream].decode(data))
-            case ["file", str(name), bytes(data)] if is_inside_folder(name):
-                self._files.setdefault(name, []).append(data)
-            case ["done", int(status), devices, error]:
-                for stream, decoder in self._decoders.items():
-                    if rest := decoder.decode(b"", final=True):
-                        self._on_output(stream, rest)
-                self.result = Result(
-                    status,
-                    "".join(self._output["stdout"]),
-                    "".join(self._output["stderr"]),
-                    error and _rebuilt(*error),
-                    {name: b"".join(pieces) for name, pieces in self._files.items()},
-                    list(devices),
-                )
-            case _:
-                raise pool_error(f"the pool sent a message that makes no sense: {message!r:.80}")
-
-
-def _rebuilt(class_name: str, kind: str, message: str) -> RingsideError:
-    known = {each.__name__: each for each in RingsideError.__subclasses__()}
-    return known.get(class_name, RingsideError)(kind, message)

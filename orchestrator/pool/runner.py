@@ -11,24 +11,28 @@ import contextlib
 import gc
 import os
 import shlex
-import shutil
 import signal
 import socket
 import stat
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
 from orchestrator.jobs import beacon, processes
 from orchestrator.jobs.folder import StateFolder
 from orchestrator.jobs.job import find_job
-from orchestrator.jobs.request import SUPERVISOR_FAILED, Refusal, Request
+from orchestrator.jobs.request import Request
 from orchestrator.jobs.supervisor import Supervisor
 from orchestrator.pool import protocol, spare
 from orchestrator.pool.protocol import Message, Submission, failure
+from orchestrator.statuses import SUPERVISOR_FAILED, Refusal
 from runtime.errors import format_bytes
 from runtime.libc import memory_file
+
+# For a client to finish in, before the ending of its job takes the CPUs.
+_HEAD_START_SECONDS = 0.005
 
 
 class Program(NamedTuple):
@@ -37,6 +41,7 @@ class Program(NamedTuple):
     pid: int
     mark: int
     start: int  # a pipe: the job is written here once it holds its devices
+    passed: int  # a socket: the program may say here that it has passed, and exits on an answer
     error: int  # a memory file, where the program leaves its error
 
 
@@ -63,30 +68,30 @@ def main() -> int:
 def _become_runner(warm: bool, control: int, stdout: int, stderr: int) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.adopt_orphans()
-    mark, (started, start), error = processes.new_mark(), os.pipe(), memory_file("error")
+    mark, error = processes.new_mark(), memory_file("error")
+    started, start = os.pipe()
+    passed, passing = (end.detach() for end in socket.socketpair())
     if (pid := os.fork()) == 0:
         processes.wear_mark(mark)
         os.setsid()
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
-        for descriptor in (control, start, stdout, stderr):
+        for descriptor in (control, start, passed, stdout, stderr):
             os.close(descriptor)
-        return spare.serve(warm, started, error)
-    for descriptor in (started, stdout, stderr):
+        return spare.serve(warm, started, passing, error)
+    for descriptor in (started, passing, stdout, stderr):
         os.close(descriptor)
-    _serve(socket.socket(fileno=control), Program(pid, mark, start, error))
+    _serve(socket.socket(fileno=control), Program(pid, mark, start, passed, error))
 
 
 def _serve(pool: socket.socket, program: Program) -> NoReturn:
     try:
         if job := _receive(pool, program):
             submission, request = Submission(*job[0]), Request(*job[1])
-            workspace = tempfile.mkdtemp(prefix="ringside-job-")
-            try:
+            # Unlike `rmtree`, this also removes folders that the job has made read-only.
+            with tempfile.TemporaryDirectory(prefix="ringside-job-") as workspace:
                 for message in _run(pool, program, submission, request, workspace):
                     pool.sendall(protocol.pack(message))
-            finally:
-                shutil.rmtree(workspace, ignore_errors=True)
     except ConnectionError:
         pass  # the client has gone
     except BaseException:
@@ -138,13 +143,22 @@ def _run(
             pipe.write(protocol.pack([submission._replace(files={}), workspace, variables]))
         return program.pid
 
+    def answer_early() -> None:
+        # Files are returned only when no process is left to write to them.
+        with contextlib.suppress(OSError):
+            if os.read(program.passed, 1) and not any(_written(workspace, submission)):
+                pool.sendall(protocol.pack(["done", 0, supervisor.devices, None]))
+                time.sleep(_HEAD_START_SECONDS)
+            os.write(program.passed, b"!")
+
+    supervisor.call_when_ready(program.passed, answer_early)
     status = supervisor.run(
         launch, timeout=submission.timeout, max_time=submission.max_time, client=pool.fileno()
     )
     # A sweep would leave thousands of records, which hold nothing that its client does not get.
     if job := find_job(folder, supervisor.id):
         job.remove()
-    devices, reason = job.record.devices if job else (), supervisor.reason
+    devices, reason = supervisor.devices, supervisor.reason
     room = protocol.MAX_RETURNED_BYTES
     for size, name in sorted(_written(workspace, submission)):
         room -= size

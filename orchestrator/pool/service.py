@@ -14,17 +14,10 @@ from orchestrator.jobs import beacon
 from orchestrator.jobs.environment import automatic_request
 from orchestrator.jobs.folder import StateFolder
 from orchestrator.jobs.job import Job, find_job
-from orchestrator.jobs.request import (
-    KILLED,
-    NOT_STARTED,
-    SUPERVISOR_FAILED,
-    Refusal,
-    Request,
-    format_ids,
-    parse_ids,
-)
+from orchestrator.jobs.request import Request, format_ids, parse_ids
 from orchestrator.pool import protocol
 from orchestrator.pool.protocol import Message, Submission, failure, pool_error
+from orchestrator.statuses import BAD_USAGE, KILLED, NOT_STARTED, SUPERVISOR_FAILED, Refusal
 from runtime import logs
 from runtime.processes import start_module
 
@@ -99,8 +92,23 @@ class Service:
         await asyncio.to_thread(self._nursery_process.wait)
         self._nursery.close()
 
-    async def check(self, send: Send) -> None:
-        await send(["done", 0, self.devices, None])
+    async def answer(self, request: bytes | bytearray, send: Send) -> None:
+        """Whatever goes wrong with one request, the others carry on."""
+        try:
+            try:
+                submission = protocol.unpack_request(request)
+            except (ValueError, TypeError) as error:
+                log.warning("refused a request", reason=str(error))
+                await send(failure(BAD_USAGE, f"the pool refused a malformed request: {error}"))
+                return
+            if submission is None:
+                await send(["done", 0, self.devices, None])
+            else:
+                await self.run(submission, send)
+        except ClientGone:
+            log.info("a client has gone")
+        except Exception:
+            log.exception("dropped a job")
 
     async def run(self, submission: Submission, send: Send) -> None:
         """Run the job, sending its messages up to "done". Being cancelled ends the job."""
@@ -135,8 +143,8 @@ class Service:
         control = asyncio.create_task(self._converse(runner.control, job, send))
         pending = {
             control,
-            asyncio.create_task(_relay_output("stdout", runner.stdout, send)),
-            asyncio.create_task(_relay_output("stderr", runner.stderr, send)),
+            asyncio.create_task(_relay_output("stdout", runner.stdout, send, control)),
+            asyncio.create_task(_relay_output("stderr", runner.stderr, send, control)),
         }
         tasks = list(pending)
         try:
@@ -213,18 +221,25 @@ def _clear_up(folder: StateFolder, job: Job, workspace: str) -> None:
     shutil.rmtree(workspace, ignore_errors=True)
 
 
-async def _relay_output(stream: str, pipe: int, send: Send) -> None:
+async def _relay_output(stream: str, pipe: int, send: Send, job: asyncio.Task[Message]) -> None:
+    """Until the pipe is empty and the job is done, though its processes may still be ending."""
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    job.add_done_callback(lambda _: readable.set())
     while True:
-        # Only while waiting: the loop would spin on a full pipe while `send` waits for the client.
-        loop.add_reader(pipe, readable.set)
+        if not job.done():
+            # Only while waiting: the loop would spin on a full pipe while `send` waits.
+            loop.add_reader(pipe, readable.set)
+            try:
+                await readable.wait()
+            finally:
+                loop.remove_reader(pipe)
+            readable.clear()
         try:
-            await readable.wait()
-        finally:
-            loop.remove_reader(pipe)
-        readable.clear()
-        with contextlib.suppress(BlockingIOError):
             data = os.read(pipe, protocol.PIECE_BYTES)
+        except BlockingIOError:
+            if job.done():
+                return
+        else:
             if not data:
                 return
             await send([stream, data])

@@ -7,32 +7,36 @@ import importlib
 import os
 import sys
 import threading
-from types import ModuleType
-from typing import TextIO
+from collections.abc import Iterable
+from typing import NoReturn, TextIO
 
 import numpy as np
 
 from aicore_sim import lang as pl
 from aicore_sim.compiled import TensorSpec
 from aicore_sim.compiler import compile_kernel
-from orchestrator.cli import BAD_USAGE, BadUsage
 from orchestrator.connection import host_code
 from orchestrator.device import Device
+from orchestrator.examples import bundled
 from orchestrator.jobs.inside import default_id
 from orchestrator.pool import protocol
 from orchestrator.pool.protocol import Submission
-from orchestrator.program import open_and_run
+from orchestrator.program import MODULE_NAME, open_and_run
+from orchestrator.statuses import Refusal
+from orchestrator.testing import assert_close
+from orchestrator.tracing.task_graph import TaskGraph
 from runtime.errors import DeviceLostError, RingsideError, invalid_args
 from runtime.libc import libc
 from runtime.settings import load_settings
 
 _OUR_THREADS = {"MainThread", "overrun"}
+_OUR_PACKAGES = {"runtime", "aicore_sim", "orchestrator"}
 _MAX_ERROR_CHARACTERS = 20_000
 
 
 @pl.kernel
-def _rehearsal(x: pl.InOut) -> None:
-    pl.store(x, pl.load(x) + 1.0)
+def _rehearsal(x: pl.In, out: pl.Out, amount: float) -> None:
+    pl.store(out, pl.load(x) * pl.load(x) + amount)
 
 
 def preload() -> None:
@@ -40,15 +44,27 @@ def preload() -> None:
     host_code()
     for module in ("numpy.random", "ml_dtypes", "orchestrator.jobs.overrun"):
         importlib.import_module(module)
-    compile_kernel(_rehearsal, [TensorSpec(np.dtype("float32"), (8, 8))], load_settings())
+    values = np.zeros((128, 128), np.float32)
+    spec = TensorSpec(values.dtype, values.shape)
+    compile_kernel(_rehearsal, [spec, spec, None], load_settings())
+    assert_close(values, 0)
+    bundled()
 
 
-def serve(warm: bool, started: int, error_file: int) -> int:
-    """Wait for a job on the pipe `started`, run it, and return its exit status."""
-    spare = Device() if warm else None
-    if warm:
-        preload()  # again: a forked process pays for each page when it first writes to it
+def _warm_device() -> Device:
+    device = Device()
+    preload()  # again: a forked process pays for each page when it first writes to it
+    device._keep_journal()
+    assert device._connection.journal
+    TaskGraph(device._connection.journal, device._launcher)  # as the summary will
+    return device
+
+
+def serve(warm: bool, started: int, passed: int, error_file: int) -> int:
+    """Wait for a job, run it, and return its exit status. `runner.Program` has the channels."""
+    spare = _warm_device() if warm else None
     np.random.seed()  # or every job would draw the nursery's numbers
+    sys.stdout, sys.stderr = _by_line(1, "surrogateescape"), _by_line(2, "backslashreplace")
     preloaded = set(sys.modules)
     with open(started, "rb") as pipe:
         message = pipe.read()
@@ -58,17 +74,15 @@ def serve(warm: bool, started: int, error_file: int) -> int:
     job = Submission(*fields)
     os.chdir(workspace)
     os.environ.update(variables, PWD=workspace)
-    sys.stdout, sys.stderr = _by_line(1, "surrogateescape"), _by_line(2, "backslashreplace")
 
     def open_device() -> Device:
-        wanted = load_settings(job.platform, job.config, default_id(), **job.settings)
-        if spare:
-            with contextlib.suppress(DeviceLostError):  # it may have died while it was idle
-                spare.wait()
-                if spare._reassign(wanted):
-                    return spare
-            spare.close()
-        return Device(job.platform, config=job.config, **job.settings)
+        device = _device_for(job, spare)
+        gc.freeze()  # what is made from here on is the job's
+        return device
+
+    def finish_early(device: Device) -> None:
+        if not _needs_an_ordinary_exit(sys.modules.keys() - preloaded):
+            _exit_quickly(device, passed)
 
     def leave_error(error: Exception) -> None:
         if isinstance(error, RingsideError):
@@ -79,31 +93,52 @@ def serve(warm: bool, started: int, error_file: int) -> int:
         os.write(error_file, protocol.pack([type(error).__name__, kind, text]))
 
     try:
-        status = open_and_run(job.program, job.args, open_device, leave_error)
-    except BadUsage as error:
+        return open_and_run(job.program, job.args, open_device, leave_error, finish_early)
+    except Refusal as error:
         print(f"error: {error}", file=sys.stderr)
         cause = error.args[0]
         leave_error(cause if isinstance(cause, RingsideError) else invalid_args(str(error)))
-        return BAD_USAGE
-    _exit_quickly(status, [sys.modules[name] for name in sys.modules.keys() - preloaded])
-    return status
+        return error.status
 
 
-def _exit_quickly(status: int, imported: list[ModuleType]) -> None:
-    """Exit without taking the preloaded modules apart, which takes longer than a small job.
+def _device_for(job: Submission, spare: Device | None) -> Device:
+    wanted = load_settings(job.platform, job.config, default_id(), **job.settings)
+    if spare:
+        with contextlib.suppress(DeviceLostError):  # it may have died while it was idle
+            spare.wait()
+            if spare._reassign(wanted):
+                return spare
+        spare.close()
+    return Device(job.platform, config=job.config, **job.settings)
 
-    Returns instead if the program has modules or threads of its own, which need an ordinary exit.
+
+def _needs_an_ordinary_exit(imported: Iterable[str]) -> bool:
+    """Whether the job has threads, foreign modules, or objects with something left to do."""
+    known = {MODULE_NAME, *_OUR_PACKAGES, *sys.stdlib_module_names}
+    if {name.partition(".")[0] for name in imported} - known:
+        return True
+    if {each.name for each in threading.enumerate()} - _OUR_THREADS:
+        return True
+    return any(
+        hasattr(kind, "__del__") and kind.__module__.partition(".")[0] not in _OUR_PACKAGES
+        for kind in set(map(type, gc.get_objects()))  # open files too have a `__del__`
+    )
+
+
+def _exit_quickly(device: Device, passed: int) -> NoReturn:
+    """Taking the device and the interpreter apart takes longer than a small job.
+
+    So the client is answered first. The runner frees the lock once every process has gone.
     """
-    if len(imported) > 1 or {each.name for each in threading.enumerate()} - _OUR_THREADS:
-        return
+    device._connection.outlive_exit_handlers()
     atexit._run_exitfuncs()
-    for program in imported:
-        vars(program).clear()  # with the collection, this closes the files that it left open
-    gc.collect()
     sys.stdout.flush()
     sys.stderr.flush()
     libc.fflush(None)
-    os._exit(status)
+    with contextlib.suppress(OSError):
+        os.write(passed, b"!")
+        os.read(passed, 1)
+    os._exit(0)
 
 
 def _by_line(descriptor: int, errors: str) -> TextIO:

@@ -5,12 +5,14 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 from pathlib import Path
 
+import distributed
 import pytest
 
-from orchestrator.cluster import map_cases
+from orchestrator.cluster import _connection, map_cases
 from orchestrator.pool import PoolError, access
 
 ROOT = Path(__file__).parents[2]
@@ -153,7 +155,7 @@ def test_cases_with_large_files_spread_too(cluster, tmp_path):
 
 
 def test_a_sweep_that_cannot_run_is_an_error(cluster, tmp_path):
-    with pytest.raises(PoolError, match="no pool with 2 or more devices"):
+    with pytest.raises(PoolError, match=r"no pool with 2 or more devices.*raise `timeout`"):
         cluster.map(tmp_path, ["a"], device_num=2, timeout=0.1)
     with pytest.raises(PoolError, match="TLS is the default"):
         cluster.map(tmp_path, ["a"], scheduler=cluster.address.replace("tls", "tcp"))
@@ -163,15 +165,30 @@ def test_a_sweep_that_cannot_run_is_an_error(cluster, tmp_path):
     assert starts(tmp_path) == []
 
 
-def test_a_killed_client_frees_its_devices(cluster, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_sweep_frees_its_devices_and_keeps_what_had_ended(cluster, tmp_path, number):
     host = cluster.host
     client = host.start(
-        *(*host.orchestrator, "sweep", "program.py", "--case", f"{tmp_path} stall"),
+        *(*host.orchestrator, "sweep", host.folder / "program.py"),
+        *(f"--case={tmp_path} {name}" for name in ("stall", "quick")),
         *("--scheduler", cluster.address, "--keys", cluster.keys),
+        cwd=tmp_path,
     )
-    ((_, pid, _),) = host.until(lambda: starts(tmp_path))
-    client.kill()
-    host.until(lambda: not host.is_running(int(pid)))
+    answer = tmp_path / "case-1/answer"
+    host.until(lambda: len(starts(tmp_path)) == 2 and answer.exists() and answer.read_text())
+    client.send_signal(number)
+    host.until(lambda: not any(host.is_running(int(pid)) for _, pid, _ in starts(tmp_path)))
+    assert answer.read_text() == "QUICK"
+    assert ("case 1: status 0" in client.stdout.read()) == (number == signal.SIGINT)
+
+
+def test_a_pool_may_use_its_hosts_memory_and_a_sweep_leaves_nothing_behind(cluster, tmp_path):
+    assert cluster.map(tmp_path, ["a"])[0].status == 0
+    address, security = _connection(cluster.address, cluster.keys, tls=True)
+    with distributed.Client(address, security=security) as client:
+        limits = {each["memory_limit"] for each in client.scheduler_info()["workers"].values()}
+        assert limits == {distributed.system.MEMORY_LIMIT}
+        cluster.host.until(lambda: not client.get_metadata([]))
 
 
 @pytest.mark.parametrize("rerun", [True, False])

@@ -2,16 +2,22 @@
 
 import asyncio
 import contextlib
+import os
+import re
 import signal
+import socket
 import stat
 import sys
 import textwrap
+from pathlib import Path
 
 import psutil
 import pytest
 import zmq
 
 from orchestrator.pool import Pool, PoolError, access, protocol
+from orchestrator.pool.exchange import Exchange
+from orchestrator.pool.result import Collector
 from runtime.errors import CompileError, UsageError
 
 SLEEPER = """
@@ -25,6 +31,23 @@ SLEEPER = """
 @pytest.fixture(scope="module")
 def address(module_host):
     return module_host.start_pool("--device", "2-3").address
+
+
+@pytest.fixture(scope="module")
+def network(module_host):
+    """The address and keys of a pool on TCP."""
+    keys = module_host.folder / "keys[1]"  # a name that a glob would misread
+    access.make_keys(keys)
+    listen = ("--listen", "tcp://127.0.0.1:*", "--keys", keys)
+    return module_host.start_pool("--device", "4", "--spares", "1", *listen).address, keys
+
+
+@pytest.fixture(params=["local", "network"])
+def either(request):
+    if request.param == "local":
+        return Pool(request.getfixturevalue("address"))
+    address, keys = request.getfixturevalue("network")
+    return Pool(address, keys=keys)
 
 
 @pytest.fixture
@@ -51,8 +74,8 @@ def test_an_example_runs_on_the_default_socket_which_is_private(module_host, add
     result = module_host.run(*module_host.orchestrator, "run", "vector_example", "--pool", "local")
     assert result.returncode == 0, result.stderr
     assert "max diff" in result.stdout
-    (socket,) = module_host.state.glob("*.sock")
-    assert (address, stat.S_IMODE(socket.stat().st_mode)) == (f"ipc://{socket}", 0o600)
+    (path,) = module_host.state.glob("*.sock")
+    assert (address, stat.S_IMODE(path.stat().st_mode)) == (f"ipc://{path}", 0o600)
 
 
 def test_the_trace_of_a_job_that_overran_comes_back(host, address, program, tmp_path):
@@ -120,6 +143,36 @@ async def test_a_job_ends_as_a_python_process_would(address, program, with_a_thr
     assert "at exit" in result.stdout and "from C" in result.stdout
 
 
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "class Saver:\n def __del__(self): os.write(file, json.dumps(1).encode())\nsaver = Saver()",
+        "atexit.register(os.write, file, b'1')",
+        "weakref.finalize(os, os.write, file, b'1')",
+    ],
+)
+async def test_what_a_job_leaves_for_its_exit_is_done(address, program, setup):
+    opening = "import atexit, json, os, weakref\nfile = os.open('out', os.O_CREAT | os.O_WRONLY)"
+    result = await Pool(address).run(program(f"{opening}\n{setup}\ndef main(dev): pass"))
+    assert (result.files, result.stderr) == ({"out": b"1"}, "")
+
+
+async def test_a_job_that_is_answered_early_leaves_nothing_behind(module_host, address, program):
+    path = program("""
+        import atexit, os
+        def main(dev):
+            print(os.getcwd(), os.getpid(), dev.statistics().aicpu_pid, end=" ", flush=True)
+            os.system("sleep 600 & echo $!")
+            atexit.register(print, "last words", end="")
+    """)
+    result = await Pool(address).run(path, device=2)
+    assert result.status == 0 and result.stdout.endswith("last words")
+    workspace, *pids = result.stdout.splitlines()[0].split()
+    assert is_free(module_host, "2")
+    assert not any(module_host.is_running(int(pid)) for pid in pids if pid != "None")
+    module_host.until(lambda: not os.path.exists(workspace))
+
+
 @pytest.mark.parametrize("victims", ["devices", "everything"])
 async def test_spares_that_died_while_idle_are_not_used(host, victims):
     pool = host.start_pool("--spares", "1")
@@ -157,7 +210,10 @@ async def test_errors_come_back_with_their_class_and_kind(address, program):
     assert (await pool.run("no_such_example")).status == 2
     assert (await pool.run("vector_example", settings={"wrokers": 1})).error.kind == "config"
     assert "serves device 2,3" in (await pool.run("vector_example", device=0)).error.message
-    assert (await pool.run("vector_example", device_num=3)).status == 2
+    result = await pool.run("vector_example", device_num=3)
+    assert result.status == 2 and result.error.message.startswith("`device_num=3` is more")
+    result = await pool.run("allreduce", ["--ranks", 2])
+    assert "Submit it with `device_num=2`." in result.error.message
     with pytest.raises(UsageError, match=r"missing\.py"):
         await pool.run("missing.py")
 
@@ -185,10 +241,11 @@ async def test_jobs_share_the_locks_and_limits_of_task_submit(module_host, addre
     assert (await pool.run("vector_example")).devices == [3]
     result = await pool.run("vector_example", device=2, timeout=0.1)
     assert (result.status, result.stdout) == (75, "")
+    assert "Raise `timeout` to" in result.error.message
     module_host.submit("--kill", holder)
     result = await pool.run(program(SLEEPER), max_time=0.3)
     assert result.status == 143
-    assert "Raise --max-time" in result.error.message
+    assert "Raise `max_time` to" in result.error.message
 
 
 async def test_output_streams_and_cancelling_frees_the_device(module_host, address, program):
@@ -204,9 +261,46 @@ async def test_output_streams_and_cancelling_frees_the_device(module_host, addre
     assert not module_host.is_running(pid)
 
 
-async def test_a_flood_of_output_arrives_whole(address, program):
-    result = await Pool(address).run(program("def main(dev): print('€' * 10_000_000)"))
+async def test_a_flood_of_output_and_a_large_file_arrive_whole(either, program):
+    content = os.urandom(3 << 20)
+    Path("sent").write_bytes(content)
+    path = program("""
+        import os
+        def main(dev):
+            print('€' * 10_000_000)
+            os.rename("sent", "returned")
+    """)
+    result = await either.run(path, files=["sent"])
     assert result.stdout.startswith("€" * 10_000_000 + "\n")
+    assert result.files == {"returned": content}
+
+
+def test_output_that_nobody_reads_holds_up_the_job_and_fills_no_memory(host, either, program):
+    path = program("""
+        import os, select, sys
+        def main(dev):
+            os.set_blocking(1, False)
+            for count in range(50_000):
+                if not select.select([], [1], [], 0.5)[1]:
+                    break
+                os.write(1, bytes(4096))
+            open(sys.argv[1], "w").write(f"{count}\\n")
+            os.set_blocking(1, True)
+    """)
+    options = ("--pool", either.address, *["--keys", either.keys] * bool(either.keys))
+    client = host.start(*host.orchestrator, "run", path, *options, "--", host.folder / "count")
+    count = host.pid_in("count")
+    assert count < 5000
+    assert client.stdout.read().count("\0") == 4096 * count and client.wait(30) == 0
+
+
+def test_a_client_whose_output_is_closed_ends_as_a_command_would(host, address, program):
+    path = program("def main(dev): print('line\\n' * 100_000)")
+    script = f'"$@" run {path} --pool {address}'
+    result = host.run("bash", "-o", "pipefail", "-c", f"{script} | true", "-", *host.orchestrator)
+    assert (result.returncode, result.stderr) == (141, "")
+    result = host.run("bash", "-c", f"{script} >&-", "-", *host.orchestrator)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_a_group_gets_its_devices(host, address):
@@ -233,13 +327,47 @@ def test_no_file_is_lost_on_its_way_back(host, address, program, tmp_path):
     assert kept == {"new": "1", "old": "1", "data": "sent!", "data.~1~": "unrelated"}
 
 
-async def test_a_client_with_no_socket_left_says_so(address):
+def test_a_file_with_no_place_to_go_is_kept_elsewhere(host, address, program):
+    path = program("def main(dev): [open(name, 'w').write(name) for name in ('a', 'bb')]")
+    (host.folder / "a").mkdir()
+    command = (*host.orchestrator, "run", path, "--pool", address)
+    result = host.run(*command, env={"TMPDIR": str(host.folder)})
+    assert (host.folder / "bb").read_text() == "bb"
+    assert Path(re.search(r"written is in (\S+)", result.stderr)[1], "a").read_text() == "a"
+
+
+async def test_a_client_with_no_socket_left_says_so(network):
+    address, keys = network
     with contextlib.ExitStack() as sockets:
         with contextlib.suppress(zmq.ZMQError):
             while True:
                 sockets.enter_context(zmq.Context.instance().socket(zmq.DEALER))
         with pytest.raises(PoolError, match="another job"):
-            await Pool(address).run("vector_example")
+            await Pool(address, keys=keys).run("vector_example")
+
+
+async def test_cancelling_over_the_network_frees_the_device(module_host, network, program):
+    address, keys = network
+    printed = asyncio.Queue()
+    options = {"on_output": lambda _, text: printed.put_nowait(text)}
+    job = asyncio.create_task(Pool(address, keys=keys).run(program(SLEEPER), **options))
+    pid = int(await printed.get())
+    job.cancel()
+    await asyncio.wait([job])
+    assert is_free(module_host, "4") and not module_host.is_running(pid)
+
+
+def test_a_large_request_goes_in_frames_that_each_count_as_a_sign_of_life(network):
+    _, keys = network
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as pool:
+        pool.linger, pool.rcvtimeo, pool.curve_server = 0, 30_000, True
+        _, pool.curve_secretkey = access.key_pair(keys, "server")
+        port = pool.bind_to_random_port("tcp://127.0.0.1")
+        submission = protocol.prepare("vector_example")._replace(files={"x": bytes(2 << 20)})
+        with Exchange(f"tcp://127.0.0.1:{port}", keys, submission):
+            _, *frames = pool.recv_multipart()
+    assert max(map(len, frames)) == protocol.PIECE_BYTES
+    assert protocol.unpack_request(b"".join(frames)) == submission
 
 
 def test_a_killed_client_frees_its_device(module_host, address, program):
@@ -260,27 +388,25 @@ def test_bad_messages_are_refused_without_harm(module_host, address, program):
     bystander, pid = start_sleeper(module_host, program, "--pool", address)
     good = protocol.prepare("vector_example")
     requests = [
-        [b""],
-        [b"\xc1"],
-        [b"\x91" * 100_000],
-        [b"\xdd\xff\xff\xff\xff"],
-        [protocol.pack(["run", 1, good])] * 2,
-        [protocol.pack(["run", 99, good])],
-        [protocol.pack(["run", 1, [1, 2]])],
-        [protocol.pack(["run", 1, good._replace(max_time="soon")])],
-        [protocol.pack(["run", 1, good._replace(files={"../outside": b""})])],
+        b"",
+        b"\xc1",
+        b"\x91" * 100_000,
+        b"\xdd\xff\xff\xff\xff",
+        protocol.pack_request(good) * 2,
+        protocol.pack(["run", 99, good]),
+        protocol.pack_request([1, 2]),
+        protocol.pack_request(good._replace(max_time="soon")),
+        protocol.pack_request(good._replace(files={"../outside": b""})),
+        bytes(protocol.MAX_REQUEST_BYTES + 1),
     ]
-    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        socket.linger, socket.rcvtimeo = 0, 30_000
-        socket.connect(address)
-        for frames in requests:
-            socket.send_multipart(frames)
-            kind, status, _, error = protocol.unpack(socket.recv())
-            assert (kind, status) == ("done", 2) and "malformed" in error[2]
-        with socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
-            socket.send(bytes(protocol.MAX_REQUEST_BYTES + 1000))
-            assert monitor.poll(30_000)
-            socket.disable_monitor()
+    for request in requests:
+        with socket.socket(socket.AF_UNIX) as client:
+            client.settimeout(30)
+            client.connect(access.socket_path(address))
+            client.sendall(request)
+            client.shutdown(socket.SHUT_WR)
+            kind, status, _, error = protocol.unpack(client.recv(4096))
+        assert (kind, status) == ("done", 2) and "malformed" in error[2]
     assert module_host.run(*module_host.orchestrator, "pool", "--check").returncode == 0
     assert bystander.poll() is None and module_host.is_running(pid)
     bystander.kill()
@@ -296,7 +422,7 @@ async def test_too_much_is_refused_before_it_is_sent(tmp_path):
 def test_a_pool_cannot_write_outside_the_clients_folder():
     for name in ("../x", "/x", "a/../../x"):
         with pytest.raises(PoolError):
-            protocol.Collector().take(["file", name, b""])
+            Collector().take(["file", name, b""])
 
 
 def test_a_pool_takes_neither_a_live_socket_nor_a_file(module_host, address):
@@ -315,6 +441,9 @@ async def test_tcp_needs_the_right_keys(host):
     assert host.run(*host.orchestrator, "pool", "--make-keys", "--keys", keys).returncode == 0
     assert not any(path.stat().st_mode & 0o077 for path in (keys, *keys.iterdir()))
     assert access.make_keys(keys) == []
+    (keys / "bob.key").touch()
+    assert "bob.key" in host.run(*host.orchestrator, "pool", *listen).stderr
+    (keys / "bob.key").rename(keys / "._bob.key")
     address = host.start_pool(*listen).address
 
     access.make_keys(strangers)
@@ -326,10 +455,20 @@ async def test_tcp_needs_the_right_keys(host):
         keyless.linger = 0
         with keyless.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
             keyless.connect(address)
-            keyless.send(protocol.pack(["check", 1, None]))
+            keyless.send(protocol.pack_request(None))
             assert monitor.poll(30_000) and not keyless.poll(0)
             keyless.disable_monitor()
     assert (await Pool(address, keys=keys).run("vector_example")).status == 0
+
+
+def test_a_pool_that_is_lost_on_the_network_is_an_error(host, network, program):
+    keys = ("--keys", network[1])
+    pool = host.start_pool("--listen", "tcp://127.0.0.1:*", "--spares", "0", *keys)
+    client, _ = start_sleeper(host, program, "--pool", pool.address, *keys)
+    pool.kill()
+    assert client.wait(30) == 125 and "lost the pool" in client.stderr.read()
+    check = host.run(*host.orchestrator, "pool", "--check", "--listen", pool.address, *keys)
+    assert "no pool answers" in check.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
@@ -352,5 +491,5 @@ def test_the_client_imports_nothing_heavy(module_host, address):
         *("run", "vector_example", "--pool", address),
     )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert result.returncode == 0 and "zmq" in imported
-    assert not imported & {"numpy", "llvmlite", "asyncio", "structlog"}
+    assert result.returncode == 0 and "msgpack" in imported
+    assert not imported & {"numpy", "llvmlite", "asyncio", "structlog", "zmq", "shutil"}

@@ -8,8 +8,9 @@ import re
 import pytest
 
 from orchestrator.jobs.environment import read_assignments
-from orchestrator.jobs.request import Refusal, parse_ids
+from orchestrator.jobs.request import parse_ids
 from orchestrator.jobs.submit import final_command
+from orchestrator.statuses import Refusal
 
 
 def output(result):

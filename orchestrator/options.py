@@ -1,0 +1,21 @@
+"""What the command lines of `python -m orchestrator` and `task-submit` have in common."""
+
+import argparse
+from collections.abc import Callable
+
+
+def help_formatter(prog: str) -> argparse.HelpFormatter:
+    """A fixed width spares argparse the import of shutil, a tenth of a quick command's time."""
+    return argparse.HelpFormatter(prog, width=98)
+
+
+def checked(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """An argparse type that keeps the message of a ValueError."""
+
+    def convert(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
