@@ -26,6 +26,12 @@ def check_tensor(connection: Connection, tensor: Tensor, role: str) -> None:
     allocation = tensor._allocation
     home = allocation.transfers.connection
     if home is not connection:
+        if home.state.open and (home.leader or home) is (connection.leader or connection):
+            raise invalid_args(
+                f"{role} belongs to another device, rank {home.rank}. Pass rank {connection.rank} "
+                f"its own tensor, such as `window[{connection.rank}]`; a kernel reaches other "
+                "ranks with `pl.peer`.\n" + source_of(allocation.site).quoted("made at")
+            )
         state = "another" if home.state.open else "a closed"
         raise invalid_args(
             f"{role} belongs to {state} device. Copy it across with `dev.tensor(t.numpy())` while "

@@ -220,7 +220,7 @@ def _window(
     """Exactly the elements that move, checked."""
     first, axes = list(plane.first), []
     for axis, start, count in zip(plane.axes, starts, counts, strict=True):
-        views.check_within_view(b, plane, axis, start, count)
+        views.check_within_view(b, plane, axis, start, count, remedy)
         axes.append(axis._replace(extent=count))
         if axis.along is not None:
             first[axis.along] = b.add(first[axis.along], start, axis.step)

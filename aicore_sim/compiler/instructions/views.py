@@ -98,7 +98,7 @@ def subview(b: Builder, view: ir.View, key: Any) -> ir.View:
 
 
 def check_within_view(
-    b: Builder, view: ir.View, axis: ir.Axis, start: ir.Index, count: ir.Index
+    b: Builder, view: ir.View, axis: ir.Axis, start: ir.Index, count: ir.Index, remedy: str = ""
 ) -> None:
     """Keep an index inside a slice. An axis that is still whole is left to `check_in_tensor`."""
     if axis.along is not None and axis.extent is view.tensor.shape[axis.along]:
@@ -108,7 +108,8 @@ def check_within_view(
     b.check(
         _unless_empty(b, inside, [count]),
         "out-of-bounds",
-        f"{{}}:{{}} is outside a view of `{view.tensor.name}` that has {{}} elements on that axis.",
+        f"{{}}:{{}} is outside a view of `{view.tensor.name}` that has {{}} elements on that axis."
+        + (remedy and f" {remedy}"),
         start,
         b.add(start, count),
         axis.extent,
