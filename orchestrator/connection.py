@@ -20,6 +20,7 @@ from runtime.board import (
     FAILURE_SLOTS,
     MAX_SUBMISSION_BYTES,
     NEVER,
+    NO_CPU,
     RING_BYTES_PER_TASK,
     Board,
     Callable,
@@ -143,7 +144,7 @@ class Connection:
         board.print_ring_bytes = settings.printf_buffer_bytes
         for size in ("ub_bytes", "l1_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes"):
             setattr(board, size, getattr(chip, size))
-        board.wake_host_at = NEVER
+        board.wake_host_at, board.host_cpu = NEVER, NO_CPU
         self.place_code(board.aicpu_code, native_code().aicpu)
         self.place_code(board.worker_code, native_code().worker)
 

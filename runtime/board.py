@@ -41,7 +41,7 @@ BARRIER_BROKEN, DEADLOCKED, CRASHED, UNWRITTEN_PREDICATE, RUNNER_ENDED, RACED = 
 NOT_WAITING, AT_BARRIER, FOR_SIGNAL, IN_CLUSTER, STUCK = range(5)
 
 OUT_OF_MEMORY_STATUS = 12  # with which a process exits
-NO_SITE = -1
+NO_SITE = NO_CPU = -1
 NO_BLOCK = 1 << 30
 NEVER = 1 << 62
 BUFFER_INDEX_BITS = (MAX_BUFFERS - 1).bit_length()
@@ -378,6 +378,7 @@ class Board(Record):
     run_count: Annotated[Shared, OWN_LINE]  # those past the limit too
     # The host's side of the submission ring.
     submitted: Annotated[Shared, OWN_LINE]
+    host_cpu: Annotated[Shared, OWN_LINE]  # while it submits a stream of tasks; see `placement`
     wake_host_at: Annotated[Shared, OWN_LINE]  # a value of `retired`, or NEVER
     # The AICPU's side. Tasks retire in order, so every task below `retired` is over.
     retired: Annotated[Shared, OWN_LINE]

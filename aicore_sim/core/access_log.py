@@ -31,7 +31,7 @@ from runtime.limits import MAX_TENSORS
 from runtime.native.functions import apart, export, native
 from runtime.native.pointers import address_of, at, copy_record, size_of, uint32s_at, words_at
 from runtime.native.submissions import tensors_of
-from runtime.native.system import getpid, load_bits, memcpy, memset, reserve_pages
+from runtime.native.system import load_bits, memcpy, memset, reserve_pages
 from runtime.races.events import (
     history_of,
     join,
@@ -54,7 +54,7 @@ def begin_log(core: Core, watch_index: int) -> None:
     board = core.worker.board
     if not core.log:
         core.log = at(AccessLog, reserve_pages(size_of(AccessLog)))
-        core.log.pid, core.log.visit.board = getpid(), board
+        core.log.pid, core.log.visit.board = core.worker.pid, board
         core.log.visit.history = history_of(board)
     log, watch = core.log, watch_at(board, watch_index)
     log.visit.watch, log.event, log.has_read = watch, watch.start, False

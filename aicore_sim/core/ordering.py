@@ -21,12 +21,11 @@ from runtime.records import U32, Array
 
 @native
 def arrive_at_barrier(core: Core) -> None:
+    """Needs the lock."""
     log, history, watch = core.log, core.log.visit.history, core.log.visit.watch
-    lock(history, log.pid)
     enter_all(core)
     parity = core.barriers_passed & 1
     watch.arrivals[parity] = join(history, watch.arrivals[parity], log.event)
-    unlock(history)
 
 
 @native

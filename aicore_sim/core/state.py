@@ -103,6 +103,7 @@ class Core(Record):
     held: I64  # the AICPU knows that it is busy, and names other cores
     ticks: I64
     barriers_passed: I64
+    is_uncounted: I64  # it is at a barrier, and `count_arrivals` has yet to say so
     awaited_counter: I64  # an address; 0 if it only waits for its turn
     awaited_count: I64
     next_suspended: "Core"
@@ -122,6 +123,7 @@ class Worker(Record):
     # `launch_simt`, the kernel's own function pointer is MAX_CALLABLES further on.
     entries: Array[I64]
     load: I64
+    pid: I64
     epoch: I64
     taken: I64
     reported: I64
@@ -131,6 +133,7 @@ class Worker(Record):
     first_suspended: Core
     last_suspended: Core
     suspended_count: I64
+    has_arrivals: I64  # one of those may be uncounted
     # For each of a cluster's FIFO counters: its newest release.
     fifo_releases: Annotated[Array[U8], Inline(MAX_CLUSTERS * CLUSTER_COUNTER_BYTES)]
     cluster_memories: Annotated[Array[I64], Inline(MAX_CLUSTERS)]

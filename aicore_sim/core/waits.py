@@ -6,7 +6,7 @@ A waiting core is suspended until a counter is high enough. It shows what it awa
 
 from aicore_sim.core.ordering import arrive_at_barrier, leave_barrier
 from aicore_sim.core.services import leave, show_site, stop, stop_if_overdue
-from aicore_sim.core.state import Core
+from aicore_sim.core.state import Core, Worker
 from runtime.board import (
     ABANDONED,
     AT_BARRIER,
@@ -24,21 +24,48 @@ from runtime.native.functions import export, native
 from runtime.native.pointers import field_address
 from runtime.native.system import atomic_add, load_acquire_int32
 from runtime.native.waiting import wake_workers
+from runtime.races.events import history_of, lock, unlock
 
 
 @export
 def core_sync_all(core: Core, site: int) -> None:
-    board, submission = core.worker.board, core.submission
     if core.context.watched:
-        arrive_at_barrier(core)
+        core.is_uncounted = core.worker.has_arrivals = True
+    else:
+        _count_arrival(core)
+    arrivals = field_address(core.submission, "arrivals")
+    _wait(core, site, AT_BARRIER, arrivals, _arrivals_needed(core))
     core.barriers_passed += 1
-    cores = submission.blocks * board.callables[submission.callable].cores_per_block
-    arrivals = field_address(submission, "arrivals")
-    if atomic_add(arrivals, 1) + 1 == core.barriers_passed * cores:
-        wake_workers(board, board.rank)
-    _wait(core, site, AT_BARRIER, arrivals, core.barriers_passed * cores)
     if core.context.watched:
         leave_barrier(core)
+
+
+@native
+def count_arrivals(worker: Worker) -> None:
+    """Those of watched cores. Their logs are entered together, so the lock moves only once."""
+    history, worker.has_arrivals = history_of(worker.board), False
+    lock(history, worker.pid)
+    core = worker.first_suspended
+    for _ in range(worker.suspended_count):
+        if core.is_uncounted:
+            core.is_uncounted = False
+            arrive_at_barrier(core)
+            _count_arrival(core)
+        core = core.next_suspended
+    unlock(history)
+
+
+@native
+def _count_arrival(core: Core) -> None:
+    if atomic_add(field_address(core.submission, "arrivals"), 1) + 1 == _arrivals_needed(core):
+        wake_workers(core.worker.board, core.worker.board.rank)
+
+
+@native
+def _arrivals_needed(core: Core) -> int:
+    submission = core.submission
+    cores = submission.blocks * core.worker.board.callables[submission.callable].cores_per_block
+    return (core.barriers_passed + 1) * cores
 
 
 @export
@@ -77,7 +104,7 @@ def _wait(core: Core, site: int, kind: int, counter: int, at_least: int) -> None
             status.fault.values[0] = status.wait_number
             stop(core, DEADLOCKED)
         if kind == AT_BARRIER and exits:
-            status.fault.values[0] = core.barriers_passed
+            status.fault.values[0] = core.barriers_passed + 1
             stop(core, BARRIER_BROKEN)
         if submission.failed_block != NO_BLOCK:
             stop(core, ABANDONED)

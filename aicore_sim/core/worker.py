@@ -23,7 +23,7 @@ from aicore_sim.core.arguments import count_new_writes, gather_arguments
 from aicore_sim.core.data_cache import core_cache_invalidate
 from aicore_sim.core.fibers import fiber_start, fiber_switch, new_stack
 from aicore_sim.core.state import Core, Worker
-from aicore_sim.core.waits import can_resume, note_if_stuck
+from aicore_sim.core.waits import can_resume, count_arrivals, note_if_stuck
 from aicore_sim.hazard_abi import Hazards
 from runtime.board import (
     ABANDONED,
@@ -41,12 +41,14 @@ from runtime.board import (
     Token,
 )
 from runtime.native.functions import export, native
+from runtime.native.placement import avoid_the_host
 from runtime.native.pointers import NULL, address_of, at, field_address, size_of, words_at
 from runtime.native.system import (
     allocate,
     atomic_add,
     call_pointer,
     cpu_ns,
+    getpid,
     memset,
     process_word,
     reserve_pages,
@@ -76,7 +78,7 @@ def worker_main(board: Board, index: int, entries: Array[I64], load: int) -> Non
     worker = at(Worker, reserve_pages(size_of(Worker)))
     link = board.links[index]
     worker.board, worker.link, worker.entries, worker.load = board, link, entries, load
-    worker.bell = worker_bell(board, board.rank, index)
+    worker.bell, worker.pid = worker_bell(board, board.rank, index), getpid()
     patience = at(Patience, allocate(size_of(Patience)))
     while link.recoveries != link.deaths:
         rest(patience, worker.bell, 0, LONG_SLEEP_NS)
@@ -86,7 +88,11 @@ def worker_main(board: Board, index: int, entries: Array[I64], load: int) -> Non
     found_work(patience)
     while True:
         busy = _take_tokens(worker)
+        if busy and not link.tokens[(worker.taken - 1) % TOKEN_SLOTS].charge_ns:
+            avoid_the_host(board, patience)
         busy |= _resume_cores(worker)
+        if worker.has_arrivals:
+            count_arrivals(worker)
         if busy:
             found_work(patience)
         else:
@@ -132,7 +138,7 @@ def _start_block(worker: Worker, token: Token) -> None:
         _power_on(worker, core, token.core)
     core.submission, core.held = submission, token.epoch == RESERVED
     core.node, core.task = token.node, token.task
-    core.ticks = core.barriers_passed = 0
+    core.ticks = core.barriers_passed = core.is_uncounted = 0
     if core.held:
         places = board.callables[submission.callable].places
         if places & -places == 1 << core.context.place:  # a MIX block's first core

@@ -24,19 +24,22 @@ from runtime.board import (
     BUFFER_INDEX_BITS,
     MAX_AFTER,
     NO_BLOCK,
+    NO_CPU,
     Board,
     Submission,
     TensorArgument,
 )
 from runtime.limits import MAX_BLOCKS, MAX_THREADS
 from runtime.native.functions import export, native
+from runtime.native.placement import STREAM_TASKS, sched_getcpu
 from runtime.native.pointers import address_of, at, field_address, on_stack, words_at
 from runtime.native.submissions import after_of, scalars_of, shape_of, tensors_of
-from runtime.native.system import atomic_min, float32_bits, full_fence, process_word
+from runtime.native.system import atomic_min, float32_bits, full_fence, prefetch, process_word
 from runtime.native.waiting import SPIN_NS, Patience, rest, ring, wake_workers
 from runtime.records import CACHE_LINE, I32, I64, Array, Record, Shared, record
 
 _EQUAL = 2  # Py_EQ
+_AHEAD_BYTES = 512
 
 
 @record
@@ -85,6 +88,8 @@ def wait_until(board: Board, retired: int, access: int, sleep_ns: int) -> int:
     patience = on_stack(Patience)
     crowded_until = words_at(process_word())  # remembered from one wait to the next
     patience.spin_until, patience.ticket, patience.crowded_until = 0, 0, crowded_until[0]
+    if board.host_cpu != NO_CPU:
+        board.host_cpu = NO_CPU
     slept, grant = False, board.grants[access % board.task_window]
     while True:
         if patience.ticket:
@@ -344,6 +349,10 @@ def _publish(state: LaunchState, submission: Submission) -> int:
         if state.journal:
             note_submission(state.journal, state.board, submission)
         state.board.submitted = state.submitted
+        for ahead in range(0, submission.size, CACHE_LINE):  # or the bell's fence waits for them
+            prefetch(state.ring + (state.submitted_bytes + _AHEAD_BYTES + ahead & state.ring_mask))
+        if state.submitted % STREAM_TASKS == 0:
+            state.board.host_cpu = sched_getcpu()
     number = py.PyLong_FromLongLong(state.serial << TASK_ID_BITS | task)
     handle = py.PyObject_CallOneArg(state.task_type, number)
     py.Py_DecRef(number)

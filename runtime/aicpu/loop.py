@@ -11,11 +11,12 @@ from runtime.aicpu.reports import hear_from
 from runtime.aicpu.snapshots import take_snapshot
 from runtime.aicpu.state import Aicpu, Bucket, Grids, Node, Proof, WideMarks
 from runtime.aicpu.watching import start_watching
-from runtime.board import Board, Submission
+from runtime.board import NO_CPU, Board, Submission
 from runtime.limits import MAX_BUFFERS
 from runtime.native.functions import export, native
+from runtime.native.placement import avoid_the_host
 from runtime.native.pointers import address_of, array_at, at, size_of
-from runtime.native.system import allocate, ceil_log2, reserve_pages
+from runtime.native.system import allocate, ceil_log2, reserve_pages, wall_ns
 from runtime.native.waiting import (
     LONG_SLEEP_NS,
     SPIN_NS,
@@ -26,6 +27,7 @@ from runtime.native.waiting import (
     worker_bell,
 )
 
+_GATHER_NS = 20_000
 _BATCH = 256  # submissions accepted before the workers are looked after again
 
 
@@ -37,7 +39,7 @@ def aicpu_main(board: Board) -> None:
         busy = False
         for index in range(board.workers):
             busy |= hear_from(cpu, cpu.workers[index])
-        for _ in range(min(board.submitted - cpu.accepted, _BATCH)):
+        for _ in range(_new_submissions(cpu, patience)):
             _accept(cpu)
             busy = True
         if cpu.proof.holds and board.manual_until == cpu.accepted:
@@ -50,6 +52,7 @@ def aicpu_main(board: Board) -> None:
             board.snapshot_wanted = 0
         if busy:
             found_work(patience)
+            avoid_the_host(board, patience)
         else:
             rest(patience, board.aicpu_bell, _spin_ns(cpu), LONG_SLEEP_NS)
 
@@ -89,6 +92,18 @@ def _start(board: Board) -> Aicpu:
         worker.bell = worker_bell(board, board.rank, index)
         find_open_cores(cpu, worker)
     return cpu
+
+
+@native
+def _new_submissions(cpu: Aicpu, patience: Patience) -> int:
+    """Each look takes a cache line from the host, so a stream of tasks is left to gather."""
+    board = cpu.board
+    if board.host_cpu != NO_CPU and not patience.ticket:  # the last look before sleep is a must
+        if wall_ns() < cpu.next_look_ns:
+            return 0
+        if board.submitted - cpu.accepted < _BATCH:
+            cpu.next_look_ns = wall_ns() + _GATHER_NS
+    return min(board.submitted - cpu.accepted, _BATCH)
 
 
 @native

@@ -329,6 +329,7 @@ class Aicpu(Record):
     accepted: I64
     accepted_bytes: I64
     retired_bytes: I64
+    next_look_ns: I64
     tasks: Annotated[Sequence, Inline()]
     inferring: Graph  # the recording whose edges are being found, if any
     recording_grids: Array[Grids]  # its tensormap

@@ -40,6 +40,7 @@ _CROWDED_BACKOFF = 4
 class Patience(Record):
     spin_until: I64  # 0 while there is work
     crowded_until: I64
+    stays_until: I64  # on its CPU; see `placement`
     ticket: I64  # the bell's value when it was armed, or 0
 
 
@@ -76,9 +77,8 @@ def rest(patience: Patience, bell: Doorbell, spin_ns: int, sleep_ns: int) -> boo
     if patience.ticket:
         limit = on_stack(Timespec)
         limit.seconds, limit.nanoseconds = 0, sleep_ns
-        timeout = address_of(limit)
-        bell.slept_on = patience.ticket
-        syscall(_SYS_FUTEX, address_of(bell), _FUTEX_WAIT, patience.ticket & 0xFFFFFFFF, timeout)
+        bell.slept_on, expected = patience.ticket, patience.ticket & 0xFFFFFFFF
+        syscall(_SYS_FUTEX, address_of(bell), _FUTEX_WAIT, expected, address_of(limit))
         patience.ticket = 0
         return True
     now = wall_ns()

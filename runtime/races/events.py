@@ -3,8 +3,9 @@
 from runtime.board import Board
 from runtime.history import EVENTS, RACES, Event, History, Watch
 from runtime.native.functions import native
+from runtime.native.liveness import has_died
 from runtime.native.pointers import NULL, address_of, at, field_address, size_of
-from runtime.native.system import compare_and_swap, kill, memset, sched_yield
+from runtime.native.system import compare_and_swap, memset, sched_yield
 
 _SPINS = 4096  # outlasts a tile's entry, which is shorter than a yield
 _TRIES_PER_LOOK = 64  # for a dead holder. On a busy machine each try can take a time slice.
@@ -36,11 +37,6 @@ def lock(history: History, pid: int) -> None:
             history.search_start = 0
             history.forgotten += 1
             return
-
-
-@native
-def has_died(pid: int) -> bool:
-    return kill(pid, 0) != 0
 
 
 @native

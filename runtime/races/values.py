@@ -6,9 +6,9 @@ Neither is kept for a write that `rewrites`, since no bits excuse a race with it
 
 from runtime.history import COPIERS, HUGE_PAGE, MADV_COLLAPSE, MADV_POPULATE_WRITE
 from runtime.native.functions import native
+from runtime.native.liveness import has_died
 from runtime.native.pointers import address_of, uint32s_at, words_at
 from runtime.native.system import load_bits, madvise, memcpy, sched_yield
-from runtime.races.events import has_died
 from runtime.races.visit import COPIES, Visit
 from runtime.records import CACHE_LINE
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 
 import numpy as np
 import psutil
@@ -16,7 +17,7 @@ from tests.runtime.kernels import raises, wait_for
 @pl.kernel
 def fill_rounds(x: pl.Out, rounds: int, spread: int):
     for turn in range(rounds):
-        pl.store(x[pl.block_idx.x * spread], pl.full((64, 128), turn, x.dtype))
+        pl.store(x[pl.block_idx.x * spread % 8], pl.full((64, 128), turn, x.dtype))
         pl.sync_all()
 
 
@@ -55,3 +56,12 @@ def test_the_task_crashes_and_the_device_goes_on(workers, moment):
             device.submit(fill_rounds, x, 2, 0)
         with raises("data-race"):
             device.wait()
+
+
+def test_a_dead_holder_that_nobody_has_reaped_keeps_no_lock():
+    with Device() as device, subprocess.Popen(["true"]) as holder:
+        os.waitid(os.P_PID, holder.pid, os.WEXITED | os.WNOWAIT)
+        device._connection.history.lock = holder.pid
+        x = device.zeros((8, 64, 128), np.int32)
+        device.submit(fill_rounds, x, 2, 1, blocks=8)
+        assert (x.numpy() == 1).all()
