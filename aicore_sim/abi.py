@@ -30,6 +30,7 @@ LOCAL_CONTEXT_SLOT = 48
 CORE_CONTEXT_SLOT = 49
 
 SCRATCH_BYTES = 4 << 20
+MARGIN_BYTES = 4096  # on each side of UB, for the lanes of a warp's vector that are not active
 STACK_BYTES = 8 << 20
 CLUSTER_BYTES = 4 << 20
 CLUSTER_COUNTER_BYTES = 512
@@ -52,16 +53,18 @@ PRINT = "core_print"  # (offset of the format, thread, number of values, their a
 RUN_WARPS = "core_run_warps"  # (function, is checked): call `function(args)` once for each warp.
 SYNC_THREADS = "core_sync_threads"  # (site): this warp waits for the block's others.
 POLL_WARP = "core_poll_warp"  # (site): POLL, which may also let the block's other warps run.
+SPIN_WARP = "core_spin_warp"  # (site): a loop has used an atomic's result, perhaps to wait.
 # For the checks between cores, while `CoreContext.watched` asks for them.
 LOG_ELEMENT = "core_log_element"  # (tag, address, the bits written)
 # (tag, address, rows, columns, elements down, elements across, address of the values, their pitch)
 LOG_TILE = "core_log_tile"
-LOG_LANES = "core_log_lanes"  # (tag, buffer, address of uint32 offsets, that of the values, mask)
+LOG_LANES = "core_log_lanes"  # (tag, buffer, a `WarpAccess`)
 RELEASE = "core_release"  # (tag, counter, amount): the kernel then adds it, and calls UNLOCK.
 UNLOCK = "core_unlock"
 ACQUIRE = "core_acquire"  # (tag, counter, at_least): after a wait. A FIFO's tag is 0.
-BEFORE_ATOMICS = "core_before_atomics"  # (tag, buffer, address of uint32 offsets, mask)
+BEFORE_ATOMICS = "core_before_atomics"  # the same, in place of LOG_LANES
 AFTER_ATOMICS = "core_after_atomics"  # the same
+FENCE = "core_fence"  # (): later atomics pass on what the block has done so far.
 # For the checks within a SIMT block.
 CHECK_LANES = "core_check_lanes"  # (tag, buffer or array, a `WarpAccess`): before that access.
 MEET = "core_meet"  # (lanes, the warp's other lanes, is a fence): these lanes act together.
@@ -78,6 +81,7 @@ SERVICES = (
     ACQUIRE,
     BEFORE_ATOMICS,
     AFTER_ATOMICS,
+    FENCE,
     FAIL,
     POLL,
     SYNC_ALL,
@@ -92,6 +96,7 @@ SERVICES = (
     RUN_WARPS,
     SYNC_THREADS,
     POLL_WARP,
+    SPIN_WARP,
     *hazard_abi.SERVICES,
 )
 
@@ -107,10 +112,9 @@ MATHS_SYMBOLS = (
 # slot and the site.
 TAG_KIND, TAG_LOGGED, TAG_SHARES_LINE, TAG_ACQUIRES = 3, 4, 8, 16
 TAG_IN_UB = TAG_SHARES_LINE  # in its place for a thread, which has no data cache
-TAG_BY_LANE = TAG_ACQUIRES  # in its place in the log, for a `LaneRun`
+TAG_BY_LANE = TAG_ACQUIRES  # in its place in the log, for a `LaneList`
 TAG_SHIFT_AT, TAG_SLOT_AT, TAG_SITE_AT = 5, 7, 12
 WATCHED = 1 << MAX_TENSORS
-LANE_SCRATCH_WORDS = 128
 OPEN_RUNS = 32
 
 # The alignment of code in GM.
@@ -190,7 +194,8 @@ class SimtContext(Record):
 @record
 class WarpAccess(Record):
     offsets: Annotated[Array[U32], Inline(64)]  # of each lane's element
-    bits: Annotated[Array[I64], Inline(64)]  # that each writes
+    values: Annotated[Array[U8], Inline(64 * 8)]  # that a write stores, one after another
+    bits: Annotated[Array[I64], Inline(64)]  # the same as words, for CHECK_LANES alone
     # A bit for each lane that is active; that has the element after the previous lane's; that has
     # the same element and bits as the previous lane.
     lanes: I64
@@ -245,5 +250,4 @@ class CoreContext(Record):
     watched: I64  # WATCHED if the task is, and a bit for each tensor whose accesses are logged
     # By site: the address of the latest `Run` in the core's log, or 0. A kernel may extend it.
     open_runs: Annotated[Array[I64], Inline(OPEN_RUNS)]
-    lane_scratch: Annotated[Array[I64], Inline(LANE_SCRATCH_WORDS)]  # for a warp's operands
     simt: Annotated[SimtContext, Inline()]

@@ -239,8 +239,11 @@ def _remedy(race: Race, first_submit: str, rank: "Diagnosis") -> str:
         )
     both_write = first.access.kind == second.access.kind
     if rank.launcher.variants.loaded[first.party.callable].is_simt:
-        own = "Give each block elements of its own, use `pl.atomic_add` or its kin, or move"
-        return f"{own} the later access to a task of its own."
+        return (
+            "Give each block elements of its own, use `pl.atomic_add` or its kin, or move the "
+            "later access to a task of its own. An atomic flag or lock gives order only after a "
+            "`pl.threadfence()`."
+        )
     own = (
         'Give each block elements of its own, store with `atomic="add"`, or put'
         if both_write

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from aicore_sim import abi
 from aicore_sim.compiled import FixedAccess, Watching
-from aicore_sim.compiler import ir, joins
+from aicore_sim.compiler import ir
 from aicore_sim.compiler.block_parts import private_slots
 from aicore_sim.compiler.element_types import BOOL, I64, U8
 from aicore_sim.compiler.llvm_text import Reg
@@ -62,7 +62,7 @@ def _hazards(op: ir.Op, in_cache: bool) -> int:
     return abi.TAG_LOGGED * (not op.place.allows("data-race")) | abi.TAG_SHARES_LINE * shares_line
 
 
-def _tag(lowering: Lowering, op: ir.Op, flags: int) -> Reg:
+def tag_of(lowering: Lowering, op: ir.Op, flags: int) -> Reg:
     tensor, kind = op.view.tensor, KINDS[str(op.instruction.gm)]
     site = _site(lowering, op)
     shift = tensor.dtype.size.bit_length() - 1
@@ -70,7 +70,7 @@ def _tag(lowering: Lowering, op: ir.Op, flags: int) -> Reg:
     return lowering.code.constant(place | flags | kind)
 
 
-def _is_set(lowering: Lowering, bit: int) -> Reg:
+def is_set(lowering: Lowering, bit: int) -> Reg:
     return (lowering.core_field("watched") & bit).differs(0)
 
 
@@ -80,14 +80,14 @@ def is_logged(lowering: Lowering, op: ir.Op, in_cache: bool = False) -> Reg | No
         return None
     slot = op.view.tensor.slot
     lowering.logged_kinds.setdefault(slot, set()).add(KINDS[str(op.instruction.gm)])
-    return _is_set(lowering, 1 << slot)
+    return is_set(lowering, 1 << slot)
 
 
 def log_element(lowering: Lowering, op: ir.Op, address: Reg, value: Reg | None) -> None:
     in_cache = op.instruction.cached
     if logged := is_logged(lowering, op, in_cache):
         with lowering.code.when(logged):
-            tag, done = _tag(lowering, op, _hazards(op, in_cache)), lowering.code.label()
+            tag, done = tag_of(lowering, op, _hazards(op, in_cache)), lowering.code.label()
             if in_cache and lowering.loop_depth:
                 _extend_run(lowering, op, tag, address, value, done)
             bits = lowering.reg(0) if value is None else _as_stored(value).bits().to(I64)
@@ -122,83 +122,31 @@ def log_tile(lowering: Lowering, op: ir.Op, *operands: Reg) -> None:
     """The operands are those of `abi.LOG_TILE` after its tag."""
     if logged := is_logged(lowering, op):
         with lowering.code.when(logged):
-            lowering.service(abi.LOG_TILE, _tag(lowering, op, abi.TAG_LOGGED), *operands)
+            lowering.service(abi.LOG_TILE, tag_of(lowering, op, abi.TAG_LOGGED), *operands)
 
 
 def _as_stored(value: Reg) -> Reg:
     return value.to(U8) if value.dtype is BOOL else value
 
 
-def _in_scratch(lowering: Lowering, vector: Reg, lanes: int, place: int) -> Reg:
-    half = abi.LANE_SCRATCH_WORDS * I64.size // 2
-    address = lowering.core + (offset_of(abi.CoreContext, "lane_scratch") + place * half)
-    lowering.code.store(address, vector.spread(lanes))
-    return address
-
-
-def warp_access(
-    lowering: Lowering, op: ir.Op, base: Reg, offsets: Reg, values: Sequence[Reg], mask: Reg
-) -> contextlib.AbstractContextManager[None]:
-    """Around a warp's access to a tensor. `values` has those of a write."""
-    if logged := is_logged(lowering, op):
-        with lowering.code.when(logged):
-            lanes = mask.dtype.bits
-            source = lowering.reg(0)
-            if op.instruction.gm == "write":
-                source = _in_scratch(lowering, values[0], lanes, 1)
-            operands = (base, _in_scratch(lowering, offsets, lanes, 0), source, mask.to(I64))
-            lowering.service(abi.LOG_LANES, _tag(lowering, op, abi.TAG_LOGGED), *operands)
-    if op.instruction.gm == "update" and lowering.settings.checks == "all":
-        return _ordering_atomics(lowering, op, base, offsets, mask)
-    return contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def _around(lowering: Lowering, first: str, second: str, *operands: Reg) -> Iterator[None]:
-    _call(lowering, first, *operands)
-    yield
-    _call(lowering, second, *(operands if second != abi.UNLOCK else ()))
-
-
-def _call(lowering: Lowering, service: str, *operands: Reg) -> None:
+def tell(lowering: Lowering, service: str, *operands: Reg) -> None:
     if lowering.settings.checks == "all":
-        with lowering.code.when(_is_set(lowering, abi.WATCHED)):
+        with lowering.code.when(is_set(lowering, abi.WATCHED)):
             lowering.service(service, *operands)
 
 
 def _counter_tag(lowering: Lowering, op: ir.Op) -> Reg:
-    return _tag(lowering, op, abi.TAG_LOGGED) if op.instruction.gm else lowering.reg(0)
+    return tag_of(lowering, op, abi.TAG_LOGGED) if op.instruction.gm else lowering.reg(0)
 
 
-def releasing(
-    lowering: Lowering, op: ir.Op, counter: Reg, amount: Reg
-) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def releasing(lowering: Lowering, op: ir.Op, counter: Reg, amount: Reg) -> Iterator[None]:
     """Around the code that adds to a signal's or a FIFO's counter."""
-    return _around(lowering, abi.RELEASE, abi.UNLOCK, _counter_tag(lowering, op), counter, amount)
+    tell(lowering, abi.RELEASE, _counter_tag(lowering, op), counter, amount)
+    yield
+    tell(lowering, abi.UNLOCK)
 
 
 def acquire(lowering: Lowering, op: ir.Op, counter: Reg, at_least: Reg) -> None:
     """After the wait for such a counter."""
-    _call(lowering, abi.ACQUIRE, _counter_tag(lowering, op), counter, at_least)
-
-
-def used_values(program: ir.Program) -> set[ir.Value]:
-    used = {value for op in ir.operations(program.body) for value in joins.leaves(op.operands)}
-    nodes = (node for block in ir.blocks(program.body) for node in block)
-    return used | {node.condition for node in nodes if isinstance(node, ir.If)}
-
-
-def _ordering_atomics(
-    lowering: Lowering, op: ir.Op, base: Reg, offsets: Reg, mask: Reg
-) -> contextlib.AbstractContextManager[None]:
-    """Atomics order blocks if the kernel uses what one returns for this tensor, or has a fence."""
-    ops = list(ir.operations(lowering.program.body))
-    used = used_values(lowering.program)
-    heeded = (other for other in ops if other.instruction.gm == "update" and other.result in used)
-    has_fence = any(other.instruction.mnemonic == "threadfence" for other in ops)
-    if not has_fence and all(other.view.tensor is not op.view.tensor for other in heeded):
-        return contextlib.nullcontext()
-    lowering.orders_by_atomics = True
-    tag = _tag(lowering, op, abi.TAG_LOGGED | abi.TAG_ACQUIRES * (op.result in used))
-    operands = (tag, base, _in_scratch(lowering, offsets, mask.dtype.bits, 0), mask.to(I64))
-    return _around(lowering, abi.BEFORE_ATOMICS, abi.AFTER_ATOMICS, *operands)
+    tell(lowering, abi.ACQUIRE, _counter_tag(lowering, op), counter, at_least)

@@ -16,20 +16,12 @@ from aicore_sim.abi import (
     WATCHED,
     Run,
 )
-from aicore_sim.core.lane_runs import (
-    ROW_BYTES,
-    add_step,
-    continues,
-    enter_lanes,
-    fetch_history,
-    is_scattered,
-)
-from aicore_sim.core.state import LOG_BYTES, STORED_LINES, AccessLog, Core, LaneRun
+from aicore_sim.core.state import LOG_BYTES, STORED_LINES, AccessLog, Core, LaneList
 from runtime.board import CHECK_FAILED
 from runtime.history import EVENTS, READ, WRITE
 from runtime.limits import MAX_TENSORS
 from runtime.native.functions import apart, export, native
-from runtime.native.pointers import address_of, at, copy_record, size_of, uint32s_at, words_at
+from runtime.native.pointers import address_of, at, copy_record, size_of, words_at
 from runtime.native.submissions import tensors_of
 from runtime.native.system import load_bits, memcpy, memset, reserve_pages
 from runtime.races.events import (
@@ -42,9 +34,10 @@ from runtime.races.events import (
     unlock,
     watch_at,
 )
-from runtime.races.planes import aim, enter_element, enter_range, enter_scalar_stores
+from runtime.races.planes import aim, enter_range, enter_scalar_stores
+from runtime.races.scattered import enter_element, enter_elements
 from runtime.races.values import finish_copies
-from runtime.records import CACHE_LINE, U32, Array
+from runtime.records import CACHE_LINE
 
 _LONGEST_RUN_BYTES = 2048  # of a write in the log
 
@@ -58,7 +51,7 @@ def begin_log(core: Core, watch_index: int) -> None:
         core.log.visit.history = history_of(board)
     log, watch = core.log, watch_at(board, watch_index)
     log.visit.watch, log.event, log.has_read = watch, watch.start, False
-    log.is_open, log.last_acquired, log.walking = not watch.synchronises, 0, 0
+    log.is_open, log.last_acquired, log.has_fenced = not watch.synchronises, 0, False
     log.visit.access.block, log.visit.access.core = core.status.fault.block, core.index
     core.context.watched = WATCHED | watch.slots
 
@@ -70,6 +63,7 @@ def end_log(core: Core) -> None:
     if history.lock != log.pid:  # it may have failed in the middle of an atomic
         lock(history, log.pid)
     enter_all(core)
+    include_unfenced(core)
     if watch.synchronises:
         watch.end = join(history, watch.end, log.event)
     if log.has_read and core.outcome == CHECK_FAILED:
@@ -81,58 +75,9 @@ def end_log(core: Core) -> None:
 @export
 def core_log_element(core: Core, tag: int, address: int, bits: int) -> None:
     shift = tag >> TAG_SHIFT_AT & 3
-    place = _extend(core, tag, address, 1 << shift)
+    place = extend(core, tag, address, 1 << shift)
     if tag & TAG_KIND == WRITE:
         words_at(place)[0] = bits
-
-
-@export
-def core_log_lanes(
-    core: Core, tag: int, base: int, offsets_at: int, values: int, mask: int
-) -> None:
-    shift, offsets = tag >> TAG_SHIFT_AT & 3, uint32s_at(offsets_at)
-    lanes, writes = core.worker.board.warp_size, tag & TAG_KIND == WRITE
-    apart = mask + 1 != (1 << lanes if lanes < 64 else 0)
-    gaps = 0
-    for lane in range(lanes):
-        gaps |= offsets[lane] - offsets[0] - lane
-    if not (apart or gaps):
-        place = _extend(core, tag, base + (offsets[0] << shift), lanes << shift)
-        if writes:
-            memcpy(place, values, lanes << shift)
-    elif is_scattered(offsets, lanes, mask):
-        _log_scattered(core, tag | TAG_BY_LANE, base, offsets, values, mask)
-    else:
-        for lane in range(lanes):
-            if mask >> lane & 1:
-                place = _extend(core, tag, base + (offsets[lane] << shift), 1 << shift)
-                if writes:
-                    words_at(place)[0] = load_bits(values + (lane << shift), shift)
-
-
-@native
-def _log_scattered(
-    core: Core, tag: int, base: int, offsets: Array[U32], values: int, mask: int
-) -> None:
-    log, lanes, latest = core.log, core.worker.board.warp_size, (tag >> TAG_SITE_AT) % OPEN_RUNS
-    run = at(LaneRun, core.context.open_runs[latest])
-    if run and run.head.tag == tag:
-        if run.head.start == base and continues(run, offsets, mask):
-            log.walking |= 1 << latest
-            if add_step(run, values):
-                return
-        elif run.steps == 1:
-            log.walking &= ~(1 << latest)
-    walks = log.walking >> latest & 1
-    pitch = ROW_BYTES if walks else 1 << (tag >> TAG_SHIFT_AT & 3)
-    room = size_of(LaneRun) - size_of(Run) + lanes * pitch * (tag & TAG_KIND == WRITE)
-    run = at(LaneRun, address_of(_new_run(core, tag, base, room)))
-    run.lanes, run.mask, run.steps, run.pitch = lanes, mask, 0, pitch
-    memcpy(address_of(run.offsets), address_of(offsets), 4 * lanes)
-    add_step(run, values)
-    if not walks:
-        aim_at(core, tag)
-        fetch_history(log.visit, run)
 
 
 @export
@@ -163,7 +108,7 @@ def core_log_tile(
     if down == columns and (not writes or pitch == size):
         rows, size = 1, rows * size
     if rows == 1 and (not writes or size <= _LONGEST_RUN_BYTES // 4):
-        place = _extend(core, tag, address, size)
+        place = extend(core, tag, address, size)
         if writes:
             memcpy(place, source, size)
         return
@@ -181,7 +126,7 @@ def core_log_tile(
 
 
 @native
-def _extend(core: Core, tag: int, address: int, size: int) -> int:
+def extend(core: Core, tag: int, address: int, size: int) -> int:
     """Log an access to these bytes. Returns where a write's values go; a whole word will fit."""
     run = at(Run, core.context.open_runs[(tag >> TAG_SITE_AT) % OPEN_RUNS])
     if run and run.tag == tag and run.stop == address:
@@ -202,13 +147,13 @@ def _start_run(core: Core, tag: int, address: int, size: int) -> int:
             room = max(min(4 * run.room, _LONGEST_RUN_BYTES), size)
         elif not writes and run.start <= address and address + size <= run.stop:
             return 0
-    run = _new_run(core, tag, address, room + 7 & -8 if writes else 0)
+    run = new_run(core, tag, address, room + 7 & -8 if writes else 0)
     run.stop = address + size
     return address_of(run) + size_of(Run)
 
 
 @native
-def _new_run(core: Core, tag: int, start: int, room: int) -> Run:
+def new_run(core: Core, tag: int, start: int, room: int) -> Run:
     log = core.log
     if log.used + size_of(Run) + room > LOG_BYTES:
         lock(log.visit.history, log.pid)
@@ -258,9 +203,32 @@ def enter_all(core: Core) -> None:
 
 
 @native
+def include_unfenced(core: Core) -> None:
+    log = core.log
+    if log.unfenced:
+        log.event, log.is_open = join(log.visit.history, log.event, log.unfenced), False
+        log.unfenced = 0
+
+
+@native
 def _enter_runs(core: Core) -> None:
-    log, offset, tag = core.log, 0, -1
-    while offset < log.used:
+    log = core.log
+    if log.used:
+        enter_until(core, log.used)
+        log.used = log.entered = log.fenced_bytes = 0
+        close_runs(core)
+
+
+@native
+def close_runs(core: Core) -> None:
+    """What comes next extends none of those in the log."""
+    memset(address_of(core.context.open_runs), 0, 8 * OPEN_RUNS)
+
+
+@native
+def enter_until(core: Core, stop: int) -> None:
+    log, offset, tag = core.log, core.log.entered, -1
+    while offset < stop:
         run = at(Run, address_of(log.runs) + offset)
         if run.tag != tag:
             tag = run.tag
@@ -271,15 +239,15 @@ def _enter_runs(core: Core) -> None:
         if not tag & TAG_LOGGED:
             pass
         elif tag & TAG_BY_LANE:
-            enter_lanes(log.visit, at(LaneRun, address_of(run)))
+            listed = at(LaneList, address_of(run))
+            values = address_of(run) + size_of(LaneList)
+            enter_elements(log.visit, run.start, listed.offsets, listed.count, values)
         elif run.stop - run.start == 1 << (tag >> TAG_SHIFT_AT & 3):
             enter_element(log.visit, run.start, values)
         else:
             enter_range(log.visit, run.start, run.stop, values)
         offset += size_of(Run) + run.room
-    if log.used:
-        log.used = 0
-        memset(address_of(core.context.open_runs), 0, 8 * OPEN_RUNS)
+    log.entered = offset
 
 
 @native

@@ -1,19 +1,18 @@
-"""The order that barriers, FIFOs, signals and atomics give a watched core (see `runtime.races`).
+"""The order that barriers, FIFOs and signals give a watched core (see `runtime.races`).
 
 A counter has a chain of *releases*, one for each time that it was raised. A wait follows only as
 many of them as it needed, so a producer that happens to be ahead hides no mistake.
 """
 
-from aicore_sim.abi import CLUSTER_COUNTER_BYTES, TAG_ACQUIRES, TAG_SHIFT_AT
-from aicore_sim.core.access_log import aim_at, enter_all
+from aicore_sim.abi import CLUSTER_COUNTER_BYTES
+from aicore_sim.core.access_log import aim_at, enter_all, include_unfenced
 from aicore_sim.core.state import Core
-from aicore_sim.core.thread_order import receive_from_abroad, send_abroad
 from runtime.board import CORES_PER_CLUSTER
 from runtime.history import EVENTS, History
 from runtime.native.functions import export, native
 from runtime.native.pointers import address_of, uint32s_at
 from runtime.native.submissions import is_covered
-from runtime.native.system import load_acquire_int32, load_bits
+from runtime.native.system import load_acquire_int32
 from runtime.races.events import event_at, join, lock, new_event, race_before, unlock, widened
 from runtime.races.planes import release_slot
 from runtime.records import U32, Array
@@ -24,6 +23,7 @@ def arrive_at_barrier(core: Core) -> None:
     """Needs the lock."""
     log, history, watch = core.log, core.log.visit.history, core.log.visit.watch
     enter_all(core)
+    include_unfenced(core)
     parity = core.barriers_passed & 1
     watch.arrivals[parity] = join(history, watch.arrivals[parity], log.event)
 
@@ -41,7 +41,8 @@ def core_release(core: Core, tag: int, address: int, amount: int) -> None:
     lock(history, core.log.pid)
     if amount > 0:
         enter_all(core)
-        _release(core, _newest_release(core, tag, address), _key(core, tag, address), amount)
+        newest = newest_release(core, tag, address)
+        add_release(core, newest, counter_key(core, tag, address), amount)
 
 
 @export
@@ -53,7 +54,8 @@ def core_unlock(core: Core) -> None:
 def core_acquire(core: Core, tag: int, address: int, at_least: int) -> None:
     history = core.log.visit.history
     lock(history, core.log.pid)
-    number = _valid(history, _newest_release(core, tag, address)[0], _key(core, tag, address))
+    low_bits = newest_release(core, tag, address)[0]
+    number = valid_release(history, low_bits, counter_key(core, tag, address))
     if number:
         newest = history.events[number & EVENTS - 1]
         needed = newest.count - max(load_acquire_int32(address) - at_least, 0)
@@ -68,48 +70,17 @@ def core_acquire(core: Core, tag: int, address: int, at_least: int) -> None:
             release = history.events[number & EVENTS - 1]
         newest.last_awaited = number
         if needed > 0:
-            _acquire(core, number)
-    unlock(history)
-
-
-@export
-def core_before_atomics(core: Core, tag: int, base: int, offsets_at: int, mask: int) -> None:
-    log, shift, offsets = core.log, tag >> TAG_SHIFT_AT & 3, uint32s_at(offsets_at)
-    lock(log.visit.history, log.pid)
-    for lane in range(core.worker.board.warp_size):
-        if mask >> lane & 1:
-            log.old_bits[lane] = load_bits(base + (offsets[lane] << shift), shift)
-
-
-@export
-def core_after_atomics(core: Core, tag: int, base: int, offsets_at: int, mask: int) -> None:
-    log, shift, offsets = core.log, tag >> TAG_SHIFT_AT & 3, uint32s_at(offsets_at)
-    history, previous = log.visit.history, 0
-    for lane in range(core.worker.board.warp_size):
-        address = base + (offsets[lane] << shift)
-        if mask >> lane & 1 and address != previous:
-            previous = address
-            newest, key = _newest_release(core, tag, address), _key(core, tag, address)
-            before, acquires = _valid(history, newest[0], key), tag & TAG_ACQUIRES != 0
-            if acquires:
-                _acquire(core, before)
-            is_own = history.events[before & EVENTS - 1].releaser == _name_of(core)
-            receive_from_abroad(core, 0 if is_own else before, acquires)
-            # One that changes nothing, as a spin lock's does, cannot be noticed.
-            if load_bits(address, shift) != log.old_bits[lane]:
-                enter_all(core)
-                _release(core, newest, key, 1)
-                send_abroad(core, history.event_count)
+            follow_release(core, number)
     unlock(history)
 
 
 @native
-def _name_of(core: Core) -> int:
+def name_of(core: Core) -> int:
     return core.log.visit.watch.party.rank << 16 | core.index
 
 
 @native
-def _newest_release(core: Core, tag: int, address: int) -> Array[U32]:
+def newest_release(core: Core, tag: int, address: int) -> Array[U32]:
     """A tag of 0 stands for a FIFO's counter."""
     context, visit = core.context, core.log.visit
     if not tag:
@@ -122,8 +93,8 @@ def _newest_release(core: Core, tag: int, address: int) -> Array[U32]:
 
 
 @native
-def _key(core: Core, tag: int, address: int) -> int:
-    """Tells the counter from whatever had its place before. Call it after `_newest_release`."""
+def counter_key(core: Core, tag: int, address: int) -> int:
+    """Tells the counter from whatever had its place before. Call it after `newest_release`."""
     visit = core.log.visit
     if not tag:
         return -(visit.watch.start << 16 | visit.access.block)
@@ -131,19 +102,19 @@ def _key(core: Core, tag: int, address: int) -> int:
 
 
 @native
-def _valid(history: History, low_bits: int, key: int) -> int:
+def valid_release(history: History, low_bits: int, key: int) -> int:
     number = widened(history, low_bits)
     release = event_at(history, number)
     return number if release and release.counter == key else 0
 
 
 @native
-def _release(core: Core, newest: Array[U32], key: int, amount: int) -> None:
+def add_release(core: Core, newest: Array[U32], key: int, amount: int) -> None:
     log, history = core.log, core.log.visit.history
-    before = _valid(history, newest[0], key)
+    before = valid_release(history, newest[0], key)
     number = new_event(history, before, log.event)
     release, previous = history.events[number & EVENTS - 1], event_at(history, before)
-    release.counter, release.count, release.releaser = key, amount, _name_of(core)
+    release.counter, release.count, release.releaser = key, amount, name_of(core)
     if previous:
         previous.next_release, release.last_awaited = number, previous.last_awaited
         release.count += previous.count
@@ -151,7 +122,7 @@ def _release(core: Core, newest: Array[U32], key: int, amount: int) -> None:
 
 
 @native
-def _acquire(core: Core, release: int) -> None:
+def follow_release(core: Core, release: int) -> None:
     log, history = core.log, core.log.visit.history
     if release and release != log.last_acquired:
         enter_all(core)

@@ -9,7 +9,7 @@ from runtime.native.functions import export, native
 from runtime.native.pointers import at, field_address, words_at
 from runtime.native.system import atomic_add, cpu_ns, process_word
 
-_TICKS_BEFORE_SHARING = 5  # a block that has run this long lets the worker's other cores run too
+TICKS_BEFORE_SHARING = 5  # a block that has run this long lets the worker's other cores run too
 
 
 @export
@@ -39,7 +39,7 @@ def core_poll(core: Core, site: int) -> None:
     core.status.fault.site = site
     stop_if_overdue(core)
     core.ticks += 1
-    if core.ticks < _TICKS_BEFORE_SHARING:
+    if core.ticks < TICKS_BEFORE_SHARING:
         return
     # A lower block gets this long to fail too, so that the same one is reported on every run.
     if core.submission.failed_block != NO_BLOCK:

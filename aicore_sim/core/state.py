@@ -18,6 +18,7 @@ from runtime.records import I64, OWN_LINE, U8, U32, Array, Inline, Record, Share
 
 LOG_BYTES = 32 << 10
 STORED_LINES = 1024
+LISTED_LANES = 256
 
 
 @record
@@ -48,15 +49,12 @@ class Warps(Record):
 
 
 @record
-class LaneRun(Record):
-    """For each lane of a warp, `steps` consecutive elements. A write's values follow, by lane."""
+class LaneList(Record):
+    """Single elements that one site has touched. A write's values follow, and a spare word."""
 
     head: Annotated[Run, Inline()]  # its `start` is the buffer's, and its `stop` is unused
-    lanes: I64
-    mask: I64
-    steps: I64
-    pitch: I64  # from one lane's values to the next's
-    offsets: Annotated[Array[U32], Inline(64)]  # of each lane's first element
+    count: I64
+    offsets: Annotated[Array[U32], Inline(LISTED_LANES)]
 
 
 @record
@@ -76,8 +74,13 @@ class AccessLog(Record):
     last_acquired: I64
     has_read: I64
     used: I64  # bytes of `runs`
+    entered: I64  # those that are in the history already
     line_count: I64
-    walking: I64  # a bit for each of the `open_runs`: its lanes were last seen to walk rows
+    # Of a SIMT block, whose atomics pass on only what came before a fence.
+    has_fenced: I64
+    fenced_bytes: I64  # of `runs`, at the last fence
+    unfenced: I64  # an event after the accesses that `event` leaves out for want of one, or 0
+    fenced_since: I64  # a fence has followed those
     uncovered_release: Annotated[Array[U32], Inline(1)]
     visit: Annotated[Visit, Inline()]
     old_bits: Annotated[Array[I64], Inline(64)]  # before each lane's atomic

@@ -63,7 +63,7 @@ def _forget(history: BlockHistory, ub_bytes: int) -> None:
     for pages, count in ((history.ub_pages, ub_bytes // PAGE), (history.gm_pages, GM_PAGES)):
         for index in range(count):
             page = pages[index]
-            if page.newest[0] | page.newest[1] | page.newest[2]:  # leave untouched memory so
+            if page.since:  # leave untouched memory so
                 memset(address_of(page), 0, size_of(Page))
     memset(address_of(history.warps), 0, MAX_WARPS * size_of(WarpOrder))
     memset(address_of(history.buckets), 0, 8 << BUCKET_BITS)

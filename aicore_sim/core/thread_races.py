@@ -15,6 +15,13 @@ from aicore_sim.abi import (
     ThreadRace,
     WarpAccess,
 )
+from aicore_sim.core.lane_runs import (
+    first_run,
+    has_few_runs,
+    length_of,
+    lowest_lane,
+    repeating_lanes,
+)
 from aicore_sim.core.services import core_fail
 from aicore_sim.core.state import Core
 from aicore_sim.core.thread_order import hand_over, has_fenced, is_ordered
@@ -29,14 +36,16 @@ from aicore_sim.core.thread_records import (
     TIME_AT,
     BlockHistory,
     Page,
+    Stamps,
 )
 from aicore_sim.core.warps import count_access
 from runtime.history import ATOMIC, READ, WRITE
 from runtime.limits import MAX_RANK, MAX_TENSORS
-from runtime.native.functions import export, native
-from runtime.native.pointers import NULL, at, field_address
-from runtime.native.system import ceil_log2
+from runtime.native.functions import apart, export, native
+from runtime.native.pointers import NULL, address_of, at, field_address, words_at
+from runtime.native.system import memcpy
 from runtime.races.events import history_of
+from runtime.records import I64, Array
 
 _SHORTEST_RUN = 8  # that is worth vector code
 
@@ -45,43 +54,77 @@ _SHORTEST_RUN = 8  # that is worth vector code
 def core_check_lanes(core: Core, tag: int, base: int, access: WarpAccess) -> None:
     count_access(core.warps)
     history, number = core.warps.history, core.warps.running.number
-    first_stamp = history.now << TIME_AT | tag & SITE_BITS | number << history.warp_shift
-    kind, lanes = tag & TAG_KIND, access.lanes
+    stamp = history.now << TIME_AT | tag & SITE_BITS | number << history.warp_shift
+    acquires = tag & TAG_ACQUIRES != 0
     # Of the neighbours that do the very same, two say as much as all.
-    repeats = access.repeats & lanes & lanes << 1
-    lanes &= ~(repeats & repeats << 1)
-    follows = access.follows & lanes & lanes << 1
-    fenced = has_fenced(history, number)
-    may_hand_over = kind == ATOMIC and (fenced or history.flag_count or not _has_room(history))
-    while lanes:
-        lane = _lowest(lanes)
-        offset, stamp = access.offsets[lane], first_stamp + lane
-        page, cell, count = _page_of(core, tag, base, offset), offset & PAGE - 1, 1
-        if page and tag & TAG_LOGGED:
-            if lane < 63 and follows >> lane & 2 and not may_hand_over:
-                count = min(_lowest(~(follows >> lane + 1) | 1 << PAGE) + 1, PAGE - cell, 64 - lane)
-            if max(page.newest[READ], page.newest[WRITE], page.newest[ATOMIC]) < history.since:
-                _begin_page(page, kind, cell, count, stamp, access, lane)
-            elif count >= _SHORTEST_RUN and _run_is_clear(history, page, kind, cell, count, stamp):
-                _remember(history, page, kind, cell, count, stamp)
-                if kind == WRITE:
-                    _keep_bits(page, cell, count, access, lane)
-            else:
-                for step in range(count):
-                    _check(core, tag, page, offset + step, stamp + step, access.bits[lane + step])
-                    _remember(history, page, kind, cell + step, 1, stamp + step)
-                    if kind == WRITE:
-                        _keep_bits(page, cell + step, 1, access, lane + step)
-        elif tag & TAG_LOGGED and not history_of(core.worker.board).full_blocks:
-            history_of(core.worker.board).full_blocks = 1
-        if may_hand_over:
-            hand_over(history, page, cell, number, tag & TAG_ACQUIRES != 0)
-        lanes &= ~((1 << count) - 1 << lane)
+    repeats = repeating_lanes(access)
+    lanes = access.lanes & ~(repeats & repeats << 1)
+    if not tag & TAG_LOGGED:
+        pass
+    elif acquires:
+        _check_singly(core, tag, base, access, access.lanes, stamp)
+    elif has_few_runs(access, lanes, 1 << history.warp_shift):
+        _check_runs(core, tag, base, access, lanes, stamp)
+    else:
+        _check_singly(core, tag, base, access, lanes, stamp)
+    may_hand_over = has_fenced(history, number) or history.flag_count or not _has_room(history)
+    while lanes and tag & TAG_KIND == ATOMIC and may_hand_over:
+        offset = access.offsets[lowest_lane(lanes)]
+        hand_over(history, _page_of(core, tag, base, offset), offset & PAGE - 1, number, acquires)
+        lanes &= lanes - 1
 
 
 @native
-def _lowest(bits: int) -> int:
-    return ceil_log2(bits & -bits)
+def _check_runs(
+    core: Core, tag: int, base: int, access: WarpAccess, lanes: int, first_stamp: int
+) -> None:
+    history, kind = core.warps.history, tag & TAG_KIND
+    while lanes:
+        lane = lowest_lane(lanes)
+        offset, stamp = access.offsets[lane], first_stamp + lane
+        page, cell = _page_of(core, tag, base, offset), offset & PAGE - 1
+        count = min(length_of(first_run(access, lanes)), PAGE - cell)
+        run = (1 << count) - 1 << lane
+        if page and count >= _SHORTEST_RUN and _is_clear(history, page, kind, cell, count, stamp):
+            bits = words_at(address_of(access.bits) + 8 * lane)
+            _remember_run(history, page, kind, cell, count, stamp, bits)
+        else:
+            _check_singly(core, tag, base, access, run, first_stamp)
+        lanes ^= run
+
+
+@apart
+def _check_singly(
+    core: Core, tag: int, base: int, access: WarpAccess, lanes: int, first_stamp: int
+) -> None:
+    history, kind = core.warps.history, tag & TAG_KIND
+    page, number = NULL, -1
+    while lanes:
+        lane = lowest_lane(lanes)
+        lanes &= lanes - 1
+        offset, stamp, bits = access.offsets[lane], first_stamp + lane, access.bits[lane]
+        if offset >> PAGE_SHIFT != number:
+            page, number = _page_of(core, tag, base, offset), offset >> PAGE_SHIFT
+        if not page:
+            history_of(core.worker.board).full_blocks = 1
+            continue
+        cell, stamps = offset & PAGE - 1, page.kinds[kind]
+        if _conflicting_cells(page, kind) >> cell & 1:
+            for other in range(KINDS):
+                if page.touched[other] >> cell & 1 and _conflicts(kind, other):
+                    _check(core, tag, page, other, offset, stamp, bits)
+        # The first access since the barrier loads no stamp, so a scatter does not wait for memory.
+        if not page.touched[kind] >> cell & 1:
+            page.touched[kind] |= 1 << cell
+            stamps.latest[cell] = stamp
+            if kind == WRITE:
+                page.bits[cell] = bits
+        elif tag & TAG_ACQUIRES:  # it follows the earlier atomics, as a last ticket does
+            stamps.latest[cell], stamps.other[cell] = stamp, 0
+        else:
+            _remember(history, stamps, cell, stamp)
+            if kind == WRITE:
+                _keep_bits(page, cell, bits)
 
 
 @native
@@ -95,8 +138,17 @@ def _page_of(core: Core, tag: int, base: int, offset: int) -> Page:
     history = core.warps.history
     # An element takes a byte or more, so no two arrays or buffers get the same numbers.
     if tag & TAG_IN_UB:
-        return history.ub_pages[(base - core.context.ub + offset) >> PAGE_SHIFT]
-    key = (base + offset) >> PAGE_SHIFT
+        page = history.ub_pages[(base - core.context.ub + offset) >> PAGE_SHIFT]
+    else:
+        page = _page_in_gm(history, (base + offset) >> PAGE_SHIFT)
+    if page and page.since != history.since:
+        page.since = history.since
+        page.touched[READ] = page.touched[WRITE] = page.touched[ATOMIC] = 0
+    return page
+
+
+@native
+def _page_in_gm(history: BlockHistory, key: int) -> Page:
     bucket = key * CACHE_HASH >> 64 - BUCKET_BITS & (1 << BUCKET_BITS) - 1
     entry, head = history.buckets[bucket], NULL
     if entry >= history.since:
@@ -118,43 +170,50 @@ def _conflicts(kind: int, other: int) -> bool:
 
 
 @native
-def _run_is_clear(
+def _conflicting_cells(page: Page, kind: int) -> int:
+    cells = 0
+    for other in range(KINDS):
+        cells |= page.touched[other] * _conflicts(kind, other)
+    return cells
+
+
+@native
+def _is_clear(
     history: BlockHistory, page: Page, kind: int, first: int, count: int, stamp: int
 ) -> bool:
-    """The quick test of consecutive threads on consecutive elements. If it fails, `_check` each."""
+    """The quick test of consecutive threads on consecutive elements. If it fails, check each."""
     since, warp_bits, number = history.since, history.warp_bits, stamp & THREAD_BITS
     number >>= history.warp_shift
     met = max(since, history.warps[number].known.times[number] << TIME_AT)
     doubts = 0
     for other in range(KINDS):
-        if page.newest[other] >= since and _conflicts(kind, other):
+        if page.touched[other] >> first & (1 << count) - 1 and _conflicts(kind, other):
             stamps = page.kinds[other]
             for step in range(count):
                 for earlier in (stamps.latest[first + step], stamps.other[first + step]):
-                    apart = (earlier ^ stamp + step) & THREAD_BITS
-                    doubts |= apart if earlier >= (since if apart & warp_bits else met) else 0
+                    differing = (earlier ^ stamp + step) & THREAD_BITS
+                    oldest = since if differing & warp_bits else met
+                    doubts |= differing if earlier >= oldest else 0
     return doubts == 0
 
 
 @native
-def _check(core: Core, tag: int, page: Page, offset: int, stamp: int, bits: int) -> None:
-    history, kind, cell = core.warps.history, tag & TAG_KIND, offset & PAGE - 1
-    for other in range(KINDS):
-        if page.newest[other] < history.since or not _conflicts(kind, other):
-            continue
-        if kind == other and bits == page.bits[cell]:
-            continue
-        for earlier in (page.kinds[other].latest[cell], page.kinds[other].other[cell]):
-            is_rival = earlier >= history.since and (earlier ^ stamp) & THREAD_BITS != 0
-            if is_rival and not is_ordered(history, earlier, stamp):
-                race = at(ThreadRace, field_address(core.context, "fault_values"))
-                race.other_site, race.other_kind = (earlier & SITE_BITS) >> TAG_SITE_AT, other
-                race.other_thread, race.other_bits = earlier & THREAD_BITS, page.bits[cell]
-                race.tag, race.thread, race.bits = tag, stamp & THREAD_BITS, bits
-                _report(core, race, offset)
+def _check(core: Core, tag: int, page: Page, kind: int, offset: int, stamp: int, bits: int) -> None:
+    """Against the element's earlier accesses of one kind."""
+    history, cell = core.warps.history, offset & PAGE - 1
+    if kind == tag & TAG_KIND and bits == page.bits[cell]:
+        return
+    for earlier in (page.kinds[kind].latest[cell], page.kinds[kind].other[cell]):
+        is_rival = earlier >= history.since and (earlier ^ stamp) & THREAD_BITS != 0
+        if is_rival and not is_ordered(history, earlier, stamp):
+            race = at(ThreadRace, field_address(core.context, "fault_values"))
+            race.other_site, race.other_kind = (earlier & SITE_BITS) >> TAG_SITE_AT, kind
+            race.other_thread, race.other_bits = earlier & THREAD_BITS, page.bits[cell]
+            race.tag, race.thread, race.bits = tag, stamp & THREAD_BITS, bits
+            _report(core, race, offset)
 
 
-@native
+@apart
 def _report(core: Core, race: ThreadRace, offset: int) -> None:
     race.offset = offset
     if not race.tag & TAG_IN_UB:
@@ -166,37 +225,41 @@ def _report(core: Core, race: ThreadRace, offset: int) -> None:
 
 
 @native
-def _begin_page(
-    page: Page, kind: int, first: int, count: int, stamp: int, access: WarpAccess, lane: int
+def _remember_run(
+    history: BlockHistory,
+    page: Page,
+    kind: int,
+    first: int,
+    count: int,
+    stamp: int,
+    bits: Array[I64],
 ) -> None:
-    """The first access since the barrier loads nothing, so a scatter does not wait for memory."""
-    page.newest[kind] = stamp
-    for step in range(count):
-        page.kinds[kind].latest[first + step] = stamp + step
+    stamps, cells = page.kinds[kind], (1 << count) - 1 << first
+    if page.touched[kind] & cells:
+        for step in range(count):
+            _remember(history, stamps, first + step, stamp + step)
+        for step in range(count if kind == WRITE else 0):
+            _keep_bits(page, first + step, bits[step])
+    else:
+        for step in range(count):
+            stamps.latest[first + step] = stamp + step
         if kind == WRITE:
-            page.bits[first + step] = access.bits[lane + step]
+            memcpy(address_of(page.bits) + 8 * first, address_of(bits), 8 * count)
+    page.touched[kind] |= cells
 
 
 @native
-def _remember(
-    history: BlockHistory, page: Page, kind: int, first: int, count: int, stamp: int
-) -> None:
-    stamps, since, warp_bits = page.kinds[kind], history.since, history.warp_bits
-    page.newest[kind] = stamp
-    for step in range(count):
-        latest, other = stamps.latest[first + step], stamps.other[first + step]
-        apart = (latest ^ stamp + step) & THREAD_BITS
-        is_far = (other >= since) & ((other ^ stamp) & warp_bits != 0)
-        stays = (apart == 0) | (apart & warp_bits == 0) & is_far
-        stamps.other[first + step] = other if stays else latest
-        stamps.latest[first + step] = stamp + step
+def _remember(history: BlockHistory, stamps: Stamps, cell: int, stamp: int) -> None:
+    latest, other, warp_bits = stamps.latest[cell], stamps.other[cell], history.warp_bits
+    differing = (latest ^ stamp) & THREAD_BITS
+    is_far = (other >= history.since) & ((other ^ stamp) & warp_bits != 0)
+    stays = (differing == 0) | (differing & warp_bits == 0) & is_far
+    stamps.latest[cell], stamps.other[cell] = stamp, other if stays else latest
 
 
 @native
-def _keep_bits(page: Page, first: int, count: int, access: WarpAccess, lane: int) -> None:
+def _keep_bits(page: Page, cell: int, bits: int) -> None:
     """A write of new bits follows all the earlier writes, so it can stand for them."""
     others = page.kinds[WRITE].other
-    for step in range(count):
-        bits, other = access.bits[lane + step], others[first + step]
-        others[first + step] = other if bits == page.bits[first + step] else 0
-        page.bits[first + step] = bits
+    other = others[cell]
+    others[cell], page.bits[cell] = other if bits == page.bits[cell] else 0, bits

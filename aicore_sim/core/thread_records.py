@@ -34,7 +34,8 @@ class Page(Record):
 
     key: I64
     next: "Page"  # in its bucket
-    newest: Annotated[Array[I64], Inline(KINDS)]  # a stamp as late as any of each kind
+    since: I64  # the history's, when the page was last used
+    touched: Annotated[Array[I64], Inline(KINDS)]  # by each kind since then, a bit for each
     kinds: Annotated[Array[Stamps], Inline(KINDS), OWN_LINE]
     bits: Annotated[Array[I64], Inline(PAGE)]  # that the remembered writes stored
     flags: Annotated[Array[U32], Inline(PAGE)]  # the number of each element's `Flag`

@@ -4,7 +4,7 @@ A warp that waits keeps a fiber of its own. One that ends leaves its fiber to th
 """
 
 from aicore_sim.core.fibers import fiber_start, fiber_switch, new_stack
-from aicore_sim.core.services import core_hang, core_poll
+from aicore_sim.core.services import TICKS_BEFORE_SHARING, core_hang, core_poll
 from aicore_sim.core.state import Core, Warp, Warps
 from aicore_sim.core.thread_order import begin_history, order_everything
 from runtime.board import Board
@@ -18,6 +18,7 @@ _ENDED, _READY, _AT_BARRIER, _STALLED = range(4)
 # A warp may be waiting for another, so a turn has an end. The checks count its accesses, which
 # gives the same order, and so the same report, on every run. Time is then only a last resort.
 _ACCESSES_A_TURN = 4096
+_ACCESSES_A_SPIN = _ACCESSES_A_TURN // 64
 _TICKS_A_TURN, _TICKS_A_CHECKED_TURN = 2, 250
 _TURNS_AFTER_STALL = 256
 
@@ -75,6 +76,16 @@ def core_poll_warp(core: Core, site: int) -> None:
 
 
 @export
+def core_spin_warp(core: Core, site: int) -> None:
+    warps = core.warps
+    warps.accesses += _ACCESSES_A_SPIN
+    if warps.accesses >= _ACCESSES_A_TURN:
+        if core.ticks >= TICKS_BEFORE_SHARING:  # it may be waiting for another of its worker's
+            core_poll(core, site)
+        _pause(warps, _READY)
+
+
+@export
 def core_stall_warp(core: Core) -> None:
     if not core.warps.stalled:
         core.warps.stalled = core.warps.running
@@ -84,7 +95,7 @@ def core_stall_warp(core: Core) -> None:
 @native
 def count_access(warps: Warps) -> None:
     warps.accesses += 1
-    if warps.accesses == _ACCESSES_A_TURN:
+    if warps.accesses >= _ACCESSES_A_TURN:
         _pause(warps, _READY)
 
 

@@ -5,16 +5,19 @@ from aicore_sim.abi import (
     CLUSTER_COUNTER_BYTES,
     CORE_CONTEXT_SLOT,
     LOCAL_CONTEXT_SLOT,
+    MARGIN_BYTES,
     SCRATCH_BYTES,
     STACK_BYTES,
     DataCache,
 )
 from aicore_sim.core import (  # noqa: F401  (for their exports)
     cached_lines,
+    lane_log,
     printing,
     proxy,
     runner,
     simt_launch,
+    thread_atomics,
     thread_races,
     unwritten,
 )
@@ -277,7 +280,7 @@ def _power_on(worker: Worker, core: Core, index: int) -> None:
     context.cluster, context.place = worker.cluster_memories[cluster], index % CORES_PER_CLUSTER
     if context.place:
         context.aiv_lane = context.place - 1
-        context.ub = reserve_pages(board.ub_bytes)
+        context.ub = reserve_pages(board.ub_bytes + 2 * MARGIN_BYTES) + MARGIN_BYTES
     else:
         context.l1, context.l0a = reserve_pages(board.l1_bytes), reserve_pages(board.l0a_bytes)
         context.l0b, context.l0c = reserve_pages(board.l0b_bytes), reserve_pages(board.l0c_bytes)

@@ -8,6 +8,7 @@ events      the happens-before graph, and the lock on the history
 visit       a core's own state while it enters accesses
 accesses    an element's list of accesses, and whether a new one races with any
 planes      from a range of GM to its elements' lists
+scattered   the same for single elements
 values      what was last written, for the writes of identical bits
 verdicts    recording a race, and what it spoils
 

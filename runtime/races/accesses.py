@@ -32,7 +32,7 @@ def advance(visit: Visit, head: int, changer: int) -> int:
     newest = _access_at(visit, head)
     if new.kind == WRITE and own_writes > 1 and newest.kind == WRITE:
         older = newest.older  # a core's first write stands for all that it has since replaced
-    if _two_stand_for_it(visit, head, changer):
+    if two_stand_for_it(visit, head, changer):
         return head
     visit.rival, new.witness = NULL, 0
     _find_rival(visit, head, changer)
@@ -89,7 +89,7 @@ def _is_own(new: Access, old: Access) -> bool:
 
 
 @native
-def _two_stand_for_it(visit: Visit, state: int, changer: int) -> bool:
+def two_stand_for_it(visit: Visit, state: int, changer: int) -> bool:
     """Whatever races with a third block's like access races with one of the first two."""
     new, head = visit.access, _access_at(visit, state)
     if not head or head.event != new.event or head.kind != new.kind or head.block > new.block:

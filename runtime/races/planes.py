@@ -25,7 +25,7 @@ from runtime.history import (
 from runtime.native.functions import native
 from runtime.native.pointers import address_of, at, size_of, uint32s_at, words_at
 from runtime.native.submissions import serial_of, span_of
-from runtime.native.system import load_bits, memcpy
+from runtime.native.system import load_bits
 from runtime.races.accesses import NO_EXCUSE, STATE_MASK, advance, living, number_of, prepend
 from runtime.races.values import LINE_SHIFT, await_copies, changer_of, keep_values, want_huge_page
 from runtime.races.verdicts import record_race
@@ -33,6 +33,7 @@ from runtime.races.visit import Visit
 from runtime.records import CACHE_LINE, U32, Array
 
 _SPLIT = STATE_MASK + 1  # with the low bits of the buffer's serial number
+NOT_KEPT = -1
 
 
 @native
@@ -68,7 +69,7 @@ def aim(visit: Visit, buffer: Buffer) -> None:
 @native
 def state_at(visit: Visit, address: int) -> int:
     state = visit.line_states[address >> LINE_SHIFT]
-    if state == _split_state(visit):
+    if state == split_state(visit):
         return visit.element_states[address >> visit.buffer.item_shift]
     return state if state < _SPLIT else 0
 
@@ -87,13 +88,13 @@ def enter_range(visit: Visit, start: int, stop: int, source: int) -> bool:
     while start < stop:
         line = start >> LINE_SHIFT
         state, end = lines[line], min(line + 1 << LINE_SHIFT, stop)
-        if end - start < CACHE_LINE or state == _split_state(visit):
+        if end - start < CACHE_LINE or state == split_state(visit):
             if not _enter_elements(visit, start, end, to_source):
                 return False
         else:
             following = _end_of_run(lines, line, stop >> LINE_SHIFT)
             end = following << LINE_SHIFT
-            new = _enter_alike(visit, state if state < _SPLIT else 0, start, end, to_source)
+            new = enter_alike(visit, state if state < _SPLIT else 0, start, end, to_source)
             if not new:
                 return False
             for index in range(line, following):
@@ -103,23 +104,7 @@ def enter_range(visit: Visit, start: int, stop: int, source: int) -> bool:
 
 
 @native
-def enter_element(visit: Visit, address: int, source: int) -> None:
-    """`enter_range` for scattered elements: short, so that their cache misses overlap."""
-    shift, states = visit.buffer.item_shift, visit.element_states
-    is_split = visit.line_states[address >> LINE_SHIFT] == _split_state(visit)
-    is_new = is_split and number_of(visit.history, states[address >> shift]) < visit.dead_below
-    if not is_new or visit.old_state != 0:
-        enter_range(visit, address, address + (1 << shift), source)
-        return
-    states[address >> shift] = visit.new_state
-    if visit.access.kind == WRITE and shift == 2:
-        uint32s_at(address + visit.to_values)[0] = uint32s_at(source)[0]
-    elif visit.access.kind == WRITE:
-        memcpy(address + visit.to_values, source, 1 << shift)
-
-
-@native
-def _split_state(visit: Visit) -> int:
+def split_state(visit: Visit) -> int:
     return _SPLIT | visit.access.serial & STATE_MASK
 
 
@@ -140,21 +125,28 @@ def _end_of_run(states: Array[U32], first: int, stop: int) -> int:
 
 
 @native
+def split_line(visit: Visit, line: int) -> None:
+    shift, lines, states = visit.buffer.item_shift, visit.line_states, visit.element_states
+    first, whole = line << LINE_SHIFT - shift, lines[line]
+    if whole != split_state(visit):
+        want_huge_page(visit, address_of(states) + 4 * first)
+        want_huge_page(visit, address_of(lines) + 4 * line)
+        for index in range(first, line + 1 << LINE_SHIFT - shift):
+            states[index] = whole if whole < _SPLIT else 0
+        lines[line] = split_state(visit)
+
+
+@native
 def _enter_elements(visit: Visit, start: int, stop: int, to_source: int) -> bool:
     """Within one line."""
     shift, lines, states = visit.buffer.item_shift, visit.line_states, visit.element_states
     line = start >> LINE_SHIFT
-    first, last, whole = line << LINE_SHIFT - shift, line + 1 << LINE_SHIFT - shift, lines[line]
-    if whole != _split_state(visit):
-        want_huge_page(visit, address_of(states) + 4 * first)
-        want_huge_page(visit, address_of(lines) + 4 * line)
-        for index in range(first, last):
-            states[index] = whole if whole < _SPLIT else 0
-        lines[line] = _split_state(visit)
+    first, last = line << LINE_SHIFT - shift, line + 1 << LINE_SHIFT - shift
+    split_line(visit, line)
     element = start >> shift
     while element < stop >> shift:
         following = _end_of_run(states, element, stop >> shift)
-        new = _enter_alike(visit, states[element], element << shift, following << shift, to_source)
+        new = enter_alike(visit, states[element], element << shift, following << shift, to_source)
         if not new:
             return False
         for index in range(element, following):
@@ -172,23 +164,29 @@ def _judge(visit: Visit, state: int) -> None:
     if state != visit.old_state:
         visit.old_state, visit.living_state = state, living(visit, state)
         visit.new_state = advance(visit, visit.living_state, NO_EXCUSE)
+        visit.changer = _changer(visit, visit.living_state, visit.new_state)
 
 
 @native
-def _enter_alike(visit: Visit, state: int, start: int, stop: int, to_source: int) -> int:
+def _changer(visit: Visit, older: int, new: int) -> int:
+    """What `keep_values` is told of an access that has no rival, or NOT_KEPT."""
+    accesses = visit.history.accesses
+    if visit.access.kind != WRITE or accesses[new & ACCESSES - 1].rewrites:
+        return NOT_KEPT
+    # A write that is not ordered after a read races with it, so it needs no excuse from the writes
+    # before that read.
+    return new if older != 0 and accesses[older & ACCESSES - 1].kind != READ else 0
+
+
+@native
+def enter_alike(visit: Visit, state: int, start: int, stop: int, to_source: int) -> int:
     """For elements that have one state. Returns their new one, or 0 if the access lost a race."""
     _judge(visit, state)
-    new = visit.new_state or _enter_contested(visit, start, stop, to_source)
-    if new and visit.access.kind == WRITE:
-        accesses, older = visit.history.accesses, visit.living_state
-        if not visit.new_state:
-            keep_values(visit, start, stop, to_source, new)
-        elif not accesses[new & ACCESSES - 1].rewrites:
-            # A write that is not ordered after a read races with it, so it needs no excuse from
-            # the writes before that read.
-            follows_write = older != 0 and accesses[older & ACCESSES - 1].kind != READ
-            keep_values(visit, start, stop, to_source, new if follows_write else 0)
-    return new
+    if not visit.new_state:
+        return _enter_contested(visit, start, stop, to_source)
+    if visit.changer != NOT_KEPT:
+        keep_values(visit, start, stop, to_source, visit.changer)
+    return visit.new_state
 
 
 @native
@@ -198,17 +196,29 @@ def _enter_contested(visit: Visit, start: int, stop: int, to_source: int) -> int
     new, judged = head, NO_EXCUSE - 1
     await_copies(visit)
     for address in range(start, stop, 1 << shift):
-        changer = excuse = changer_of(visit, address)
-        source, value = address + to_source, address + visit.to_values
-        if visit.access.kind != WRITE or load_bits(source, shift) != load_bits(value, shift):
-            excuse = NO_EXCUSE
+        source = address + to_source
+        excuse = excuse_for(visit, address, source)
         if excuse != judged:
             judged, state = excuse, advance(visit, head, excuse)
             if not state:
-                stays = record_race(visit, False, address, address, source, changer)
-                return prepend(visit, 0, True) if stays else 0
+                changer = changer_of(visit, address)
+                if not record_race(visit, False, address, address, source, changer):
+                    return 0
+                new = prepend(visit, 0, True)
+                if visit.access.kind == WRITE:
+                    keep_values(visit, start, stop, to_source, new)
+                break
             new = new if state == head else state
     return new
+
+
+@native
+def excuse_for(visit: Visit, address: int, source: int) -> int:
+    """The `changer` that `advance` takes."""
+    shift, kept = visit.buffer.item_shift, address + visit.to_values
+    if visit.access.kind == WRITE and load_bits(source, shift) == load_bits(kept, shift):
+        return changer_of(visit, address)
+    return NO_EXCUSE
 
 
 @native

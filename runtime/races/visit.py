@@ -50,6 +50,7 @@ class Visit(Record):
     old_state: I64
     living_state: I64
     new_state: I64
+    changer: I64  # with which a write's values are then kept, or `planes.NOT_KEPT`
     copier: I64  # the core's pid, while it may put copies off
     place: Copier  # that shows it, while it has some
     copy_count: I64

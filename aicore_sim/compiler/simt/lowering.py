@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from aicore_sim import abi
-from aicore_sim.compiler import ir, numerics, watching
+from aicore_sim.compiler import ir, numerics
 from aicore_sim.compiler.builder import escaped
 from aicore_sim.compiler.element_types import BOOL, I32, I64, U8, U64, UNSIGNED, DType
 from aicore_sim.compiler.instructions.elementwise import FLOOR_DIVIDE, TREM
@@ -62,9 +62,12 @@ class SimtLowering(Lowering):
         self._spill_slots: list[Reg] = []
         self._spills = 0
         self.is_checked = settings.checks == "all"
-        self.used_values = watching.used_values(program)
-        ops = ir.operations(program.body)
-        self.has_fence = any(op.instruction.mnemonic == "threadfence" for op in ops)
+        self.used_values = self._facts.used
+        ops = list(ir.operations(program.body))
+        scopes = {op.options["scope"] for op in ops if op.instruction.mnemonic == "threadfence"}
+        self.has_fence, self.fences_task = bool(scopes), "task" in scopes
+        atomics = (op for op in ops if op.instruction.gm == "update")
+        self.heeded_tensors = {op.view.tensor for op in atomics if op.result in self.used_values}
         self.rivals = Rivals(program.body)
 
     def text(self) -> str:
@@ -146,7 +149,9 @@ class SimtLowering(Lowering):
     def _Loop(self, node: ir.Loop) -> None:
         code, start = self.code, self.code.label()
         code.begin(start)
+        self.loop_depth += 1
         self.block(node.body)
+        self.loop_depth -= 1
         self.poll(node.place)
         if node in self._facts.lossy:
             code.jump_if(self.mask.get().differs(0), start)
@@ -156,7 +161,10 @@ class SimtLowering(Lowering):
     def poll(self, place: ir.Place) -> None:
         attention = self.code.load_atomic(self.core + offset_of(abi.CoreContext, "attention"), I64)
         with self.code.when(attention.differs(0), rarely=True):
-            self.service(abi.POLL_WARP, self.site(place, "timeout", "it was still running here."))
+            self.service(abi.POLL_WARP, self.timeout_site(place))
+
+    def timeout_site(self, place: ir.Place) -> Reg:
+        return self.site(place, "timeout", "it was still running here.")
 
     # Values
 

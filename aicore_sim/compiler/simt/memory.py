@@ -8,7 +8,7 @@ from typing import Any
 
 from aicore_sim import abi
 from aicore_sim import lang as pl
-from aicore_sim.compiler import ir, numerics, watching
+from aicore_sim.compiler import ir, numerics
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import FLOATS, I32, I64, U8, U32, U64
 from aicore_sim.compiler.global_memory import mark_run_written, unwritten_message, update_atomically
@@ -62,12 +62,8 @@ class Access:
         """Visit the elements as if lane by lane, and return what that gives for each."""
         lowering, op = self._lowering, self._op
         operands = [lowering.reg(x) for x in op.operands[1:]]
-        races.check_lanes(lowering, op, self._base, self._offsets, operands)
-        if isinstance(self._tensor, Array):
-            return self._generate(visit, operands)
-        with watching.warp_access(
-            lowering, op, self._base, self._offsets, operands, lowering.mask.get()
-        ):
+        value = operands[0] if op.instruction.gm == "write" else None
+        with races.checked_access(lowering, op, self._base, self._offsets, value):
             return self._generate(visit, operands)
 
     def _generate(self, visit: Visit, operands: list[Reg]) -> Reg | None:
@@ -196,7 +192,10 @@ def _lower_atomic(lowering: SimtLowering, op: ir.Op) -> Reg | None:
             return code.value(dtype, 1, text)
         return update_atomically(address, dtype, lambda old: update(old, *operands))
 
-    return Access(lowering, op).generate(visit)
+    old = Access(lowering, op).generate(visit)
+    if lowering.loop_depth and op.result in lowering.used_values:
+        lowering.service(abi.SPIN_WARP, lowering.timeout_site(op.place))
+    return old
 
 
 def _lower_array(lowering: SimtLowering, op: ir.Op) -> Reg:

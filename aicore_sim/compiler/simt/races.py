@@ -1,7 +1,12 @@
-"""The calls that let a core look for races within its block (see `core.thread_races`)."""
+"""The calls that let a core look for races: within its block, and between blocks.
 
+They end in `core.thread_races`, and in `core.lane_log` and `core.thread_atomics`.
+"""
+
+import contextlib
 import functools
 import operator
+from collections.abc import Iterator
 
 from aicore_sim import abi
 from aicore_sim.compiled import TensorSpec
@@ -17,36 +22,69 @@ from runtime.dtypes import as_dtype
 from runtime.limits import MAX_ELEMENTS
 
 
-def check_lanes(
-    lowering: SimtLowering, op: ir.Op, base: Reg, offsets: Reg, values: list[Reg]
-) -> None:
-    """Before a warp's access. One that is allowed is told too, as it may give order, or spin."""
-    code, tensor = lowering.code, op.view.tensor
+@contextlib.contextmanager
+def checked_access(
+    lowering: SimtLowering, op: ir.Op, base: Reg, offsets: Reg, value: Reg | None
+) -> Iterator[None]:
+    """Around a warp's access. A write gives its value."""
+    code, tensor, access = lowering.code, op.view.tensor, lowering.warp_access
     if not lowering.is_checked or (isinstance(tensor, Array) and tensor.space == "local"):
+        yield
         return
     is_atomic = op.instruction.gm == "update"
-    acquires = is_atomic and op.result in lowering.used_values
-    reasons = (
-        [lowering.code.constant(True, BOOL)]
-        if acquires or (is_atomic and lowering.has_fence)
-        else []
-    )
-    reasons = reasons or _reasons_to_check(lowering, op, base)
-    if not reasons:
-        return
-    tag = watching.KINDS[str(op.instruction.gm)] | abi.TAG_ACQUIRES * acquires
-    tag |= abi.TAG_LOGGED * (not op.place.allows("data-race"))
+    flags = abi.TAG_LOGGED * (not op.place.allows("data-race"))
+    flags |= abi.TAG_ACQUIRES * (is_atomic and op.result in lowering.used_values)
+    in_block = _any(_reasons_to_check(lowering, op, base))
+    watched = None if isinstance(tensor, Array) else watching.is_logged(lowering, op)
+    orders = is_atomic and not isinstance(tensor, Array) and _may_order_blocks(lowering, tensor)
+    if orders and (lowering.fences_task or not watched):
+        watched = watching.is_set(lowering, abi.WATCHED)
+    if told := _any([x for x in (in_block, watched) if x]):
+        with code.when(told):
+            _describe(lowering, offsets, value)
+            if in_block:
+                with code.when(in_block):
+                    _check_in_block(lowering, op, flags, base, value)
+            if watched:
+                tag = watching.tag_of(lowering, op, flags)
+                with code.when(watched):
+                    service = abi.BEFORE_ATOMICS if orders else abi.LOG_LANES
+                    lowering.service(service, tag, base, access)
+    yield
+    if orders and watched:
+        lowering.orders_by_atomics = True
+        with code.when(watched):
+            lowering.service(abi.AFTER_ATOMICS, tag, base, access)
+
+
+def _any(conditions: list[Reg]) -> Reg | None:
+    return functools.reduce(operator.or_, conditions) if conditions else None
+
+
+def _may_order_blocks(lowering: SimtLowering, tensor: ir.Tensor) -> bool:
+    """Without a fence, an atomic can still take a hand-over from another task, or a last ticket."""
+    return lowering.fences_task or tensor in lowering.heeded_tensors
+
+
+def _check_in_block(
+    lowering: SimtLowering, op: ir.Op, flags: int, base: Reg, value: Reg | None
+) -> None:
+    """One that is allowed is told too, as it may give order, or spin."""
+    tensor = op.view.tensor
+    tag = watching.KINDS[str(op.instruction.gm)] | flags
     tag |= abi.TAG_IN_UB if isinstance(tensor, Array) else tensor.slot << abi.TAG_SLOT_AT
     spec = TensorSpec(as_dtype(tensor.dtype.name), tensor.sample_shape)
     site = lowering.site(op.place, "data-race", tensor.name)
     lowering.sites[-1] = lowering.sites[-1]._replace(thread_access=spec)
-    with code.when(functools.reduce(operator.or_, reasons)):
-        access = _describe(lowering, offsets, values[0] if op.instruction.gm == "write" else None)
-        lowering.service(abi.CHECK_LANES, site << abi.TAG_SITE_AT | tag, base, access)
+    if value:
+        _put(lowering, "bits", _bits(value).to(U64).spread(lowering.lanes))
+    lowering.service(abi.CHECK_LANES, site << abi.TAG_SITE_AT | tag, base, lowering.warp_access)
 
 
 def _reasons_to_check(lowering: SimtLowering, op: ir.Op, base: Reg) -> list[Reg]:
-    """If none of these holds, the access cannot race."""
+    """If none of these holds, the access cannot race within the block, nor give order there."""
+    if op.instruction.gm == "update" and lowering.has_fence:
+        return [lowering.code.constant(True, BOOL)]
     others, indices = lowering.rivals.of(op)
     # Two parameters can be views of one buffer.
     reasons = [lowering.descriptor(other, "address").equals(base) for other in others]
@@ -81,12 +119,9 @@ def _evaluate(lowering: SimtLowering, value: ir.Value) -> Reg:
     return leaf
 
 
-def _describe(lowering: SimtLowering, offsets: Reg, value: Reg | None) -> Reg:
-    """The address of an `abi.WarpAccess`."""
-    code, lanes, access = lowering.code, lowering.lanes, lowering.warp_access
-
-    def put(field: str, x: Reg) -> None:
-        code.store(access + offset_of(abi.WarpAccess, field), x)
+def _describe(lowering: SimtLowering, offsets: Reg, value: Reg | None) -> None:
+    """Fill in the `abi.WarpAccess`."""
+    lanes = lowering.lanes
 
     def of_lane_before(x: Reg) -> Reg:
         return x.shuffle([0, *range(lanes - 1)]) if x.lanes > 1 else x
@@ -97,11 +132,18 @@ def _describe(lowering: SimtLowering, offsets: Reg, value: Reg | None) -> Reg:
     steps = offsets - of_lane_before(offsets)
     repeats = packed(steps.equals(0))
     if value:
-        bits = value if value.dtype is BOOL else value.bits()
+        bits = _bits(value)
         repeats &= packed(bits.equals(of_lane_before(bits)))
-        put("bits", bits.to(U64).spread(lanes))
-    put("offsets", offsets.spread(lanes))
-    put("lanes", lowering.mask.get().to(U64))
-    put("follows", packed(steps.equals(1)))
-    put("repeats", repeats)
-    return access
+        _put(lowering, "values", bits.spread(lanes))
+    _put(lowering, "offsets", offsets.spread(lanes))
+    _put(lowering, "lanes", lowering.mask.get().to(U64))
+    _put(lowering, "follows", packed(steps.equals(1)))
+    _put(lowering, "repeats", repeats)
+
+
+def _put(lowering: SimtLowering, field: str, x: Reg) -> None:
+    lowering.code.store(lowering.warp_access + offset_of(abi.WarpAccess, field), x)
+
+
+def _bits(value: Reg) -> Reg:
+    return value if value.dtype is BOOL else value.bits()

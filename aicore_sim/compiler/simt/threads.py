@@ -5,7 +5,7 @@ from typing import Any
 
 from aicore_sim import abi
 from aicore_sim import lang as pl
-from aicore_sim.compiler import ir
+from aicore_sim.compiler import ir, watching
 from aicore_sim.compiler.builder import Builder
 from aicore_sim.compiler.element_types import I64, U32
 from aicore_sim.compiler.instructions.indexed import simt_field
@@ -69,6 +69,8 @@ def _lower_fence(lowering: SimtLowering, op: ir.Op) -> None:
     # A block's warps all run on one thread of the host.
     scope = 'syncscope("singlethread")' if op.options["scope"] == "block" else ""
     lowering.code.line(f"fence {scope} seq_cst")
+    if op.options["scope"] == "task":
+        watching.tell(lowering, abi.FENCE)
 
 
 BLOCK_POSITION = warp_instruction("block_position", _lower_block_position, replaces="position")

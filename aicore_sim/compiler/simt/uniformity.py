@@ -20,6 +20,7 @@ class Uniformity:
         self._branches: list[ir.If] = []
         self._exits: list[tuple[ir.Region, list[Any]]] = []  # with the nodes that each leaves
         self._survey(body, ())
+        self.used = set(self._uses)
         self.varying: set[ir.Value] = set()
         self.divergent: set[ir.If | ir.Region] = set()
         self.masked: set[ir.Op] = set()  # those that must leave inactive lanes' results alone
