@@ -1,6 +1,9 @@
 """The host's part in finding races: telling the devices what it has waited for, and the reports."""
 
 import ctypes
+import functools
+import math
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -8,14 +11,16 @@ import numpy as np
 
 from aicore_sim.core.thread_records import GM_PAGES, PAGE
 from aicore_sim.hazard_reports import explain_late_access
-from orchestrator.call_site import CallSite
+from orchestrator.call_site import CallSite, source_of
+from orchestrator.connection import Connection
 from orchestrator.deadlock import is_up, progress_if_quiet
 from orchestrator.launch.variants import Command
+from orchestrator.native_code import native_code
 from orchestrator.tensor import Tensor
 from runtime import logs
 from runtime.board import RACED, Failure, TensorArgument
 from runtime.dtypes import DTYPE_CODES, as_dtype
-from runtime.errors import format_bytes
+from runtime.errors import UsageError, format_bytes
 from runtime.history import (
     ACCESSES,
     ATOMIC,
@@ -28,12 +33,14 @@ from runtime.history import (
     Race,
     Side,
 )
+from runtime.machine_code import LoadedObject
 
 if TYPE_CHECKING:
     from orchestrator.diagnosis import Diagnosis
 
 _VERBS = {READ: "reads", WRITE: "writes", ATOMIC: "atomically updates"}
 _SETTLE_SECONDS = 0.002
+_WINDOW_SECONDS = 1.0  # another rank may be spinning until the host has used the window
 
 
 class RaceWatch:
@@ -53,6 +60,21 @@ class RaceWatch:
         rank.launcher.await_access(tensor, access, site)
         if access is Command.HOST_READ and _settle(rank):
             rank.launcher.await_access(tensor, access, site)
+        self._pass_on(rank)
+
+    def check_window(self, rank: "Diagnosis", tensor: Tensor, kind: int, site: CallSite) -> None:
+        """Refuse the host's READ or WRITE of a window, if another rank's access races with it."""
+        connection, history = rank.connection, rank.connection.history
+        view = _checked_part(connection, tensor)
+        if view is None:
+            return
+        _await_tasks(rank, _tasks_of_other_ranks(rank), _WINDOW_SECONDS)
+        if history.access_count < history.window_floor:
+            return
+        rival, polls = Side(), kind == READ and tensor.dtype == np.int32
+        board, find = connection.memory.address, _worker_code().function("find_hosts_rival", 4)
+        if find(board, ctypes.addressof(view), ATOMIC if polls else kind, ctypes.addressof(rival)):
+            raise UsageError("data-race", _explain_hosts_race(rank, rival, kind, site))
         self._pass_on(rank)
 
     def after_draining(self, rank: "Diagnosis") -> None:
@@ -106,22 +128,72 @@ def _settle(rank: "Diagnosis") -> bool:
     connection, board = rank.connection, rank.connection.board
     if not board.used_windows and board.doubted <= board.retired:
         return board.spreads != connection.history.spreads
-    ranks = _open_ranks(rank)
     awaited = [(connection, board.doubted)]
     if board.used_windows:
-        others = (other.connection for other in ranks if other is not rank)
-        awaited += ((other, other.state.submitted) for other in others if other.board.has_windows)
-    progress = None
+        awaited += _tasks_of_other_ranks(rank)
+    return not _await_tasks(rank, awaited) or board.spreads != connection.history.spreads
+
+
+def _tasks_of_other_ranks(rank: "Diagnosis") -> list[tuple[Connection, int]]:
+    others = (other.connection for other in _open_ranks(rank) if other is not rank)
+    return [(other, other.state.submitted) for other in others if other.board.has_windows]
+
+
+def _await_tasks(
+    rank: "Diagnosis", awaited: list[tuple[Connection, int]], seconds: float = math.inf
+) -> bool:
+    """Wait for each device's tasks below that number. False if they cannot end, or not so soon."""
+    ranks, deadline, progress = _open_ranks(rank), time.monotonic() + seconds, None
     try:
         for other, task in awaited:
             while is_up(other) and not other.has_retired(task, _SETTLE_SECONDS):
                 earlier, progress = progress, progress_if_quiet(ranks)
-                if progress is not None and progress == earlier:
-                    return True
+                if (progress is not None and progress == earlier) or time.monotonic() > deadline:
+                    return False
     except KeyboardInterrupt as interrupt:
-        connection.interrupted(interrupt)
+        rank.connection.interrupted(interrupt)
         raise
-    return board.spreads != connection.history.spreads
+    return True
+
+
+@functools.cache
+def _worker_code() -> LoadedObject:
+    """It has `runtime.races`, which would take seconds to compile a second time for the host."""
+    return LoadedObject(native_code().worker)
+
+
+def _checked_part(connection: Connection, tensor: Tensor) -> TensorArgument | None:
+    """The view as a task's argument would give it, if it is part of a window."""
+    number, view = tensor._allocation.block.buffer, tensor._view
+    buffer = connection.board.buffers[number]
+    if not (buffer.peer_count and connection.board.watched_bytes and view.size):
+        return None
+    origin = (view.ctypes.data - connection.memory.address - buffer.offset) // view.itemsize
+    shape, strides = view.shape or (1,), tuple(step // view.itemsize for step in view.strides)
+    return TensorArgument(
+        buffer=number, origin=origin, rank=len(shape), shape=shape, strides=strides
+    )
+
+
+def _explain_hosts_race(rank: "Diagnosis", rival: Side, kind: int, site: CallSite) -> str:
+    owner, party, access = rank.watch.ranks[rival.party.rank], rival.party, rival.access
+    loaded = owner.launcher.variants.loaded[party.callable]
+    place, who = (
+        loaded.sites[access.site],
+        owner.who(loaded, access.core, access.block, party.blocks),
+    )
+    summary = (
+        f"{who}{',' * (party.blocks > 1)} {_VERBS[access.kind]} {_element(place.template, rival)} "
+        f"of rank {rank.connection.rank}, and the host {_VERBS[kind]} it. Nothing orders the two: "
+        f"the host waits only for rank {rank.connection.rank}'s tasks that use the tensor. Call "
+        "`group.wait()` first, or have one of those tasks `pl.wait` for a signal that follows the "
+        "access. If it is harmless, end the kernel's line with `# ringside: allow(data-race)`."
+    )
+    lines = [place.source.quoted("the kernel is at")]
+    lines += (call.quoted("called from") for call in place.calls)
+    submit = owner.launcher.site_of(party.site_code, party.site_instruction)
+    lines += submit.quoted("submitted at"), source_of(site).quoted("the host is at")
+    return "\n".join([summary, *lines])
 
 
 def race_behind(rank: "Diagnosis", failure: Failure) -> int:

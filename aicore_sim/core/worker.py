@@ -67,6 +67,7 @@ from runtime.native.waiting import (
     wake_workers,
     worker_bell,
 )
+from runtime.races import host  # noqa: F401  (for its export)
 from runtime.races.events import watch_at
 from runtime.records import I64, Array
 

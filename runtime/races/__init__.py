@@ -11,6 +11,7 @@ planes      from a range of GM to its elements' lists
 scattered   the same for single elements
 values      what was last written, for the writes of identical bits
 verdicts    recording a race, and what it spoils
+host        whether the host's access to a window races with another rank's
 
 `runtime.aicpu.watching` and `lineage` add the order between tasks. `aicore_sim.core.access_log`
 and `ordering` are the cores' side, and `orchestrator.races` is the host's.

@@ -28,8 +28,8 @@ def record_race(
     race.barriers, race.dtype = visit.barriers, buffer.dtype
     race.owner = (address - visit.base) // buffer.peer_stride if buffer.peer_count else -1
     ours, theirs = race.sides[0 if is_first else 1], race.sides[1 if is_first else 0]
-    _describe(visit, ours, visit.access, address, source)
-    _describe(visit, theirs, visit.rival, rival_address, address + visit.to_values)
+    describe_side(visit, ours, visit.access, address, source)
+    describe_side(visit, theirs, visit.rival, rival_address, address + visit.to_values)
     theirs.has_bits &= is_latest
 
     number = watch.race or race_before(history, visit.access.event, watch.host)
@@ -49,7 +49,7 @@ def record_race(
 
 
 @native
-def _describe(visit: Visit, side: Side, access: Access, address: int, source: int) -> None:
+def describe_side(visit: Visit, side: Side, access: Access, address: int, source: int) -> None:
     history, buffer = visit.history, visit.buffer
     is_ours = access.event == visit.access.event
     party = visit.watch.party if is_ours else history.parties[access.event & EVENTS - 1]
