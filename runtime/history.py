@@ -44,6 +44,7 @@ PLANES_END = 150
 # Bits of `Callable.order`
 SYNCHRONISES = 1  # its cores order each other while it runs
 USES_SIGNALS = 2  # and other tasks too
+IN_STEP = 4  # only by barriers, so that one event can stand for all its cores between two
 
 
 @record
@@ -140,6 +141,7 @@ class Watch(Record):
     oldest_domain: I64
     beside_scopes: I64  # if not, there are none
     synchronises: I64  # if not, `start` stands for all its accesses, and for its end
+    is_in_step: I64
     party: Annotated[Party, Inline()]
     next_free: I64
     # Written by its cores.

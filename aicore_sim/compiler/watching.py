@@ -17,7 +17,7 @@ from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, offset_of
 from aicore_sim.compiler.whole_views import elements_of, fixed_accesses
 from runtime.board import NO_SITE
-from runtime.history import ATOMIC, READ, SYNCHRONISES, USES_SIGNALS, WRITE
+from runtime.history import ATOMIC, IN_STEP, READ, SYNCHRONISES, USES_SIGNALS, WRITE
 
 KINDS = {"read": READ, "write": WRITE, "update": ATOMIC}
 
@@ -30,6 +30,9 @@ def summary(lowering: Lowering, programs: Sequence[ir.Program]) -> Watching:
     order = SYNCHRONISES * bool(orders or lowering.orders_by_atomics)
     order |= USES_SIGNALS * any(op.instruction.gm for op in orders)
     is_plain = type(lowering) is Lowering and lowering.settings.checks == "all"
+    # A manual kernel asks which writes came before a line was cached, so it needs its own events.
+    if is_plain and orders and programs[0].kernel.sync != "manual":
+        order |= IN_STEP * all(op.instruction.waits_for_blocks for op in orders)
     return Watching(
         logged_slots=sum(1 << slot for slot in kinds),
         atomic_slots=sum(1 << slot for slot in kinds if kinds[slot] == {ATOMIC}),

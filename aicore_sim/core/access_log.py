@@ -34,7 +34,7 @@ from runtime.races.events import (
     unlock,
     watch_at,
 )
-from runtime.races.planes import aim, enter_range, enter_scalar_stores
+from runtime.races.planes import aim, enter_range, enter_scalar_stores, fetch_states
 from runtime.races.scattered import enter_element, enter_elements
 from runtime.races.values import finish_copies
 from runtime.records import CACHE_LINE
@@ -50,8 +50,9 @@ def begin_log(core: Core, watch_index: int) -> None:
         core.log.pid, core.log.visit.board = core.worker.pid, board
         core.log.visit.history = history_of(board)
     log, watch = core.log, watch_at(board, watch_index)
+    shares_events = watch.is_in_step != 0 or not watch.synchronises
     log.visit.watch, log.event, log.has_read = watch, watch.start, False
-    log.is_open, log.last_acquired, log.has_fenced = not watch.synchronises, 0, False
+    log.is_open, log.last_acquired, log.has_fenced = shares_events, 0, False
     log.visit.access.block, log.visit.access.core = core.status.fault.block, core.index
     core.context.watched = WATCHED | watch.slots
 
@@ -112,6 +113,9 @@ def core_log_tile(
         if writes:
             memcpy(place, source, size)
         return
+    aim_at(core, tag)
+    for row in range(rows):
+        fetch_states(log.visit, address + (row * down << shift), size)
     lock(log.visit.history, log.pid)
     _enter_runs(core)
     turn_to(core, tag)
@@ -245,6 +249,7 @@ def enter_until(core: Core, stop: int) -> None:
         elif run.stop - run.start == 1 << (tag >> TAG_SHIFT_AT & 3):
             enter_element(log.visit, run.start, values)
         else:
+            fetch_states(log.visit, run.start, run.stop - run.start)
             enter_range(log.visit, run.start, run.stop, values)
         offset += size_of(Run) + run.room
     log.entered = offset
@@ -252,20 +257,26 @@ def enter_until(core: Core, stop: int) -> None:
 
 @native
 def turn_to(core: Core, tag: int) -> None:
-    log, visit = core.log, core.log.visit
-    history, watch, access = visit.history, visit.watch, visit.access
+    log, visit, access = core.log, core.log.visit, core.log.visit.access
     if not log.is_open:
-        earlier = log.event
-        log.event, log.is_open = new_event(history, earlier, 0), True
-        note_successor(history, earlier, log.event)
-        event = history.events[log.event & EVENTS - 1]
-        event.task, event.count = watch.start, core.barriers_passed
-        event.race = race_before(history, earlier, watch.host)
-        copy_record(history.parties[log.event & EVENTS - 1], watch.party)
+        log.event, log.is_open = event_for_accesses(core, core.barriers_passed), True
     access.event, access.kind, access.site = log.event, tag & TAG_KIND, tag >> TAG_SITE_AT
     visit.barriers = core.barriers_passed
     log.has_read |= access.kind == READ
     aim_at(core, tag)
+
+
+@native
+def event_for_accesses(core: Core, barriers: int) -> int:
+    """A new one, after the core's latest."""
+    history, watch, earlier = core.log.visit.history, core.log.visit.watch, core.log.event
+    number = new_event(history, earlier, 0)
+    note_successor(history, earlier, number)
+    event = history.events[number & EVENTS - 1]
+    event.task, event.count = watch.start, barriers
+    event.race = race_before(history, earlier, watch.host)
+    copy_record(history.parties[number & EVENTS - 1], watch.party)
+    return number
 
 
 @native

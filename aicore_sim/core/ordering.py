@@ -5,7 +5,7 @@ many of them as it needed, so a producer that happens to be ahead hides no mista
 """
 
 from aicore_sim.abi import CLUSTER_COUNTER_BYTES
-from aicore_sim.core.access_log import aim_at, enter_all, include_unfenced
+from aicore_sim.core.access_log import aim_at, enter_all, event_for_accesses, include_unfenced
 from aicore_sim.core.state import Core
 from runtime.board import CORES_PER_CLUSTER
 from runtime.history import EVENTS, History
@@ -25,14 +25,17 @@ def arrive_at_barrier(core: Core) -> None:
     enter_all(core)
     include_unfenced(core)
     parity = core.barriers_passed & 1
-    watch.arrivals[parity] = join(history, watch.arrivals[parity], log.event)
+    if not watch.is_in_step:
+        watch.arrivals[parity] = join(history, watch.arrivals[parity], log.event)
+    elif watch.arrivals[parity] < log.event:  # it is the first to arrive
+        watch.arrivals[parity] = event_for_accesses(core, core.barriers_passed + 1)
 
 
 @native
 def leave_barrier(core: Core) -> None:
     """No core can arrive at the barrier after next before this one has arrived at the next."""
-    log = core.log
-    log.event, log.is_open = log.visit.watch.arrivals[core.barriers_passed - 1 & 1], False
+    log, watch = core.log, core.log.visit.watch
+    log.event, log.is_open = watch.arrivals[core.barriers_passed - 1 & 1], watch.is_in_step
 
 
 @export

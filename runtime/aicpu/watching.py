@@ -27,6 +27,7 @@ from runtime.board import (
 from runtime.history import (
     EVENTS,
     HOST,
+    IN_STEP,
     RACES,
     SYNCHRONISES,
     USES_SIGNALS,
@@ -159,7 +160,8 @@ def start_watch(cpu: Aicpu, node: Node, slots: int) -> None:
     watch = watch_at(board, index)
     watch.slots, watch.race, watch.end, watch.runs_on = slots, 0, 0, False
     watch.arrivals[0] = watch.arrivals[1] = 0
-    watch.synchronises = board.callables[submission.callable].order & SYNCHRONISES
+    order = board.callables[submission.callable].order
+    watch.synchronises, watch.is_in_step = order & SYNCHRONISES, order & IN_STEP
     watch.retired, watch.oldest_domain = cpu.tasks.retired, _domain(cpu, oldest_scope(cpu), 0)
     watch.beside_scopes = watching.is_tracing
     party = watch.party

@@ -25,7 +25,7 @@ from runtime.history import (
 from runtime.native.functions import native
 from runtime.native.pointers import address_of, at, size_of, uint32s_at, words_at
 from runtime.native.submissions import serial_of, span_of
-from runtime.native.system import load_bits
+from runtime.native.system import load_bits, prefetch
 from runtime.races.accesses import NO_EXCUSE, STATE_MASK, advance, living, number_of, prepend
 from runtime.races.values import LINE_SHIFT, await_copies, changer_of, keep_values, want_huge_page
 from runtime.races.verdicts import record_race
@@ -34,6 +34,7 @@ from runtime.records import CACHE_LINE, U32, Array
 
 _SPLIT = STATE_MASK + 1  # with the low bits of the buffer's serial number
 NOT_KEPT = -1
+_FETCHED_BYTES = 4096
 
 
 @native
@@ -79,6 +80,14 @@ def release_slot(visit: Visit, address: int) -> Array[U32]:
     """Where a counter's newest release is kept. Counters are wide, so their states leave room."""
     state = address_of(visit.element_states) + 4 * (address >> visit.buffer.item_shift)
     return uint32s_at(state + 2 * span_of(visit.buffer))
+
+
+@native
+def fetch_states(visit: Visit, start: int, size: int) -> None:
+    """Other CPUs may have them. Asked for together, they take the time of one cache miss."""
+    first = address_of(visit.line_states) + 4 * (start >> LINE_SHIFT)
+    for offset in range(0, min(4 * (size >> LINE_SHIFT) + 1, _FETCHED_BYTES), CACHE_LINE):
+        prefetch(first + offset)
 
 
 @native

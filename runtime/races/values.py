@@ -8,13 +8,14 @@ from runtime.history import COPIERS, HUGE_PAGE, MADV_COLLAPSE, MADV_POPULATE_WRI
 from runtime.native.functions import native
 from runtime.native.liveness import has_died
 from runtime.native.pointers import address_of, bytes_at, uint32s_at, words_at
-from runtime.native.system import load_bits, madvise, memcpy, sched_yield
+from runtime.native.system import load_bits, madvise, memcpy, prefetch, sched_yield
 from runtime.races.visit import COPIES, Visit
 from runtime.records import CACHE_LINE
 
 LINE_SHIFT = CACHE_LINE.bit_length() - 1
 _BY_ELEMENT = 0xFFFFFFFF  # in place of a line's changer
 _CHUNK_BYTES = 2048
+_COPIES_AHEAD = 4
 _NONE, _SOME, _ALL = range(3)
 
 
@@ -48,6 +49,11 @@ def finish_copies(visit: Visit) -> None:
     """This needs no lock, as only a core that is not ordered after this one could come first."""
     if visit.copy_count:
         for index in range(visit.copy_count):
+            if index + _COPIES_AHEAD < visit.copy_count:  # rows are too short to be seen coming
+                ahead = visit.copies[index + _COPIES_AHEAD]
+                stop = min(ahead.stop, ahead.start + _CHUNK_BYTES)
+                for line in range(ahead.start, stop, CACHE_LINE):
+                    prefetch(line + visit.to_values)
             copy = visit.copies[index]
             _copy(visit, copy.start, copy.stop, copy.to_source, copy.write)
         visit.copy_count = visit.place.pid = 0
