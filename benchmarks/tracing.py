@@ -36,9 +36,7 @@ def while_running(inputs: paged_attention.Inputs, folder: str) -> Row:
         )
 
 
-def open_to_close(
-    inputs: paged_attention.Inputs, times: int, folder: str, must: float | None
-) -> Row:
+def open_to_close(inputs: paged_attention.Inputs, times: int, folder: str) -> Row:
     """The inputs' sequences, `times` over."""
     expected = np.tile(paged_attention.with_numpy(inputs), (times, 1, 1))
     inputs = inputs._replace(
@@ -55,7 +53,7 @@ def open_to_close(
             assert_close(out, expected, rtol=1e-3, atol=1e-3)
 
     name = f"the same, open to files written, {4 * len(expected) * CONTEXT // BLOCK:,} tasks"
-    return compare(name, lambda: run(folder), lambda: run(None), PLAIN, must=must, repeats=5)
+    return compare(name, lambda: run(folder), lambda: run(None), PLAIN, must=1.5, repeats=7)
 
 
 def whole_process(folder: str) -> Row:
@@ -75,6 +73,6 @@ def rows() -> Iterator[Row]:
     inputs = paged_attention.make_inputs([CONTEXT] * BATCH, HEADS, DIM, BLOCK)
     with tempfile.TemporaryDirectory() as folder:
         yield while_running(inputs, folder)
-        yield open_to_close(inputs, 1, folder, must=1.5)
-        yield open_to_close(inputs, 64, folder, must=None)  # the target is for batch 4
+        yield open_to_close(inputs, 1, folder)
+        yield open_to_close(inputs, 64, folder)
         yield whole_process(folder)

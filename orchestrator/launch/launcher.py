@@ -74,6 +74,7 @@ class Launcher:
         self.variants = Variants(connection)
         self.recording: Sink | None = None
         self.uncounted = 0  # submissions that are not tasks, less the tasks of replays
+        self._opening_accesses = 0  # of the host, before any other task
         self._site_codes: dict[int, CodeType] = {}
         self._constants: dict[tuple[type, str], Any] = {}
         objects = {
@@ -165,13 +166,15 @@ class Launcher:
                 "replay would not do it again. Do it before `dev.record()`, or in a kernel.\n"
                 + source_of(site).quoted("at")
             )
-        # A journal must hold the same tasks however quick the device was.
-        idle = not connection.journal and connection.retired() == connection.state.submitted
-        task = (
-            None
-            if idle and not connection.has_race_news()
-            else self.command(access, tensor, site=site)
-        )
+        quiet = not connection.has_race_news()
+        if quiet and not connection.journal and connection.retired() == connection.state.submitted:
+            task = None
+        else:  # a journal must hold the same tasks however quick the device was
+            task = self.command(access, tensor, site=site)
+        if task and quiet and task & _TASK_ID_MASK == self._opening_accesses:
+            # No task came before, so there is no need to wait for the device to start.
+            self._opening_accesses += 1
+            task = None
         try:
             arguments.check_tensor(connection, tensor, "the tensor")
         except UsageError as error:

@@ -6,22 +6,25 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.connection import host_code
 from orchestrator.native_code import native_code
+from orchestrator.tracing.layouts import Field
 from runtime.machine_code import LoadedObject
 
 
 def distinct(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Number the distinct rows by first appearance. Returns the numbers, and the first rows."""
-    order = np.lexsort(columns)
-    is_new = np.zeros(len(order), bool)
-    is_new[:1] = True
-    for column in columns:
-        ordered = column[order]
-        is_new[1:] |= ordered[1:] != ordered[:-1]
-    firsts = order[is_new]
-    numbers = np.empty(len(order), np.int64)
-    numbers[order] = firsts.argsort().argsort()[np.cumsum(is_new) - 1]
-    return numbers, np.sort(firsts)
+    (count,) = set(map(len, columns))
+    values = [np.ascontiguousarray(column, np.int64) for column in columns]
+    fields = (Field * len(values))(*(Field(values=each.ctypes.data) for each in values))
+    shift = count.bit_length() + 1
+    table = np.zeros(1 << shift, np.int32)
+    numbers, firsts = np.empty(count, np.int64), np.empty(count, np.int64)
+    found = host_code().function("number_rows", 7)(
+        *(ctypes.addressof(fields), len(fields), count, table.ctypes.data, shift),
+        *(numbers.ctypes.data, firsts.ctypes.data),
+    )
+    return numbers, firsts[:found]
 
 
 def gather(records: np.ndarray, offsets: np.ndarray, layout: Any) -> np.ndarray:

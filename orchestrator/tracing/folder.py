@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from runtime.errors import UsageError
 
@@ -54,6 +55,23 @@ def write(folder: str, name: str, pieces: Iterable[bytes | memoryview]) -> str:
         with contextlib.suppress(FileNotFoundError):
             os.remove(unfinished)
     return path
+
+
+@contextlib.contextmanager
+def writing_beside(folder: str) -> Iterator[Callable[[str, Iterable[bytes | memoryview]], None]]:
+    """A `write` in another thread. Most of its time is native, and the device's CPUs are free."""
+    writes: list[Future[str]] = []
+    with ThreadPoolExecutor(1) as thread:
+
+        def start(name: str, pieces: Iterable[bytes | memoryview]) -> None:
+            try:
+                writes.append(thread.submit(write, folder, name, pieces))
+            except RuntimeError:  # no thread can start once Python has begun to exit
+                write(folder, name, pieces)
+
+        yield start
+    for each in writes:
+        each.result()
 
 
 def _is_ours(path: str) -> bool:

@@ -9,7 +9,16 @@ from orchestrator.call_site import source_of
 from orchestrator.tracing.columns import distinct
 from orchestrator.tracing.folder import JSON_MARK
 from orchestrator.tracing.regions import Regions
-from orchestrator.tracing.rows import Column, Texts, json_list, pick, rows, rows_as_texts, whole
+from orchestrator.tracing.rows import (
+    Column,
+    Texts,
+    joined,
+    json_list,
+    pick,
+    rows,
+    rows_as_texts,
+    whole,
+)
 from orchestrator.tracing.task_graph import TaskGraph
 from runtime.board import READS, WRITES
 from runtime.errors import SourceLine
@@ -89,12 +98,13 @@ def _edges(graph: TaskGraph, regions: Regions) -> Iterator[np.ndarray]:
     edges, (numbers, names) = graph.edges, graph.argument_names
     earlier, later = (graph.arguments_of(edges, end) for end in ("producer", "consumer"))
     quoted, numbers = ["null", *map(json.dumps, names)], np.append(numbers + 1, 0)
-    places = ["null", *(f'"{text}"' for text in regions.texts)]
+    has_region = regions.of_edges > 0
     return rows(
         *(',\n{"from": ', whole(edges["producer"]), ', "to": ', whole(edges["consumer"])),
         *(', "kind": "', pick(EDGE_KINDS, edges["kind"])),
         *('", "tensor": ', _number_or_null(np.append(graph.arguments["buffer"], -1)[later])),
-        *(', "region": ', pick(places, regions.of_edges + 1)),
+        *(', "region": ', pick(["null", '"'], has_region)),
+        *(pick(regions.texts, regions.of_edges), pick(["", '"'], has_region)),
         *(', "from_argument": ', pick(quoted, numbers[earlier])),
         *(', "to_argument": ', pick(quoted, numbers[later]), "}"),
     )
@@ -103,5 +113,4 @@ def _edges(graph: TaskGraph, regions: Regions) -> Iterator[np.ndarray]:
 def _number_or_null(values: np.ndarray) -> Column:
     """-1 is null."""
     numbers = rows_as_texts(whole(np.arange(values.max(initial=0) + 1)))
-    content = np.append(np.frombuffer(b"null", np.uint8), numbers.content)
-    return pick(Texts(content, np.append(0, numbers.starts + len("null"))), values + 1)
+    return pick(joined("null", numbers), values + 1)

@@ -1,6 +1,8 @@
 """Keeping a device's journal: native code copies the submissions, and this notes the rest."""
 
+import contextlib
 import ctypes
+import math
 import mmap
 from array import array
 from time import monotonic_ns
@@ -12,6 +14,7 @@ from orchestrator.call_site import CallSite
 from orchestrator.launch.layouts import LaunchState
 from runtime import journal as layouts
 from runtime.board import MAX_SUBMISSION_BYTES, Board
+from runtime.global_memory import HUGE_PAGE
 from runtime.libc import MAP_NORESERVE
 from runtime.limits import MAX_BUFFERS
 
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 
 _BYTES_PER_TASK = 1024  # on average; that is 17 tensors
 _SAMPLES_PER_TASK = 4
+# A sample of memory use costs half as much as a small allocation, so a long run takes fewer.
+_EXACT_SAMPLES, _BYTES_PER_LATER_SAMPLE = 4096, 64 << 10
 
 
 class Description(NamedTuple):
@@ -52,7 +57,8 @@ class Journal:
         self.sites: dict[int, CallSite] = {}  # of host accesses and replays, by the device's id
         self.waits = array("q")  # the tasks that each waited for, and its start and end
         self.memory = array("q")  # a time, the scope depth, its heap ring's bytes, and all of GM's
-        self._sample_room = _SAMPLES_PER_TASK * limit * timed
+        self._sample_count, self._sample_limit = 0, _SAMPLES_PER_TASK * limit
+        self._bytes_to_next_sample = 0 if timed else math.inf
         self.samples_dropped = False
         self.started_ns = monotonic_ns()
         state.journal = ctypes.addressof(record)  # type: ignore[assignment]
@@ -60,9 +66,11 @@ class Journal:
     def _reserve(self, field: str, item: Any, count: int) -> np.ndarray:
         dtype = np.dtype(item)
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
-        part = self._parts[field] = np.frombuffer(
-            mmap.mmap(-1, count * dtype.itemsize, flags), dtype
-        )
+        pages = mmap.mmap(-1, count * dtype.itemsize, flags)
+        if len(pages) > HUGE_PAGE:  # a long run fills huge pages far sooner, and a short one none
+            with contextlib.suppress(OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE, HUGE_PAGE)
+        part = self._parts[field] = np.frombuffer(pages, dtype)
         setattr(self.record, field, part.ctypes.data)
         return part
 
@@ -84,12 +92,21 @@ class Journal:
         if (number := self._description_numbers.get(key)) is None:
             number = self._description_numbers[key] = len(self.descriptions)
             self.descriptions.append(Description(site, shape, dtype, temporary))
-        self._live_descriptions[allocation.block.buffer] = number
-        if self._sample_room:
-            self._sample_room -= 1
-            self.memory.extend((monotonic_ns(), *storage.usage()))
-        else:
-            self.samples_dropped = True
+        block = allocation.block
+        self._live_descriptions[block.buffer] = number
+        self._bytes_to_next_sample -= block.size
+        if self._bytes_to_next_sample <= 0:
+            self._sample(storage)
+
+    def _sample(self, storage: "Storage") -> None:
+        if self._sample_count == self._sample_limit:
+            self.samples_dropped, self._bytes_to_next_sample = True, math.inf
+            return
+        self.memory.extend((monotonic_ns(), *storage.usage()))
+        self._sample_count += 1
+        self._bytes_to_next_sample = _BYTES_PER_LATER_SAMPLE * (
+            self._sample_count >= _EXACT_SAMPLES
+        )
 
     def note_site(self, task: int, site: CallSite) -> None:
         if not self.record.full:

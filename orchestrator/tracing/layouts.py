@@ -1,4 +1,4 @@
-"""What `rows` tells the native code of `formatting`."""
+"""What `rows` and `columns` tell the native code of `formatting`."""
 
 from runtime.records import I64, Array, Record, record
 
@@ -9,6 +9,6 @@ LONGEST_NUMBER = 21  # bytes
 @record
 class Field(Record):
     kind: I64
-    values: Array[I64]  # one for each row, none negative; null for a TEXT that is always the first
+    values: Array[I64]  # one for each row; null for a TEXT that is always the first
     text: I64  # an address: text n lies from `starts[n]` to `starts[n + 1]`
     starts: Array[I64]

@@ -39,25 +39,32 @@ def page_html(
     timeline: Timeline,
     problems: list[Problem],
     pages: list[str],
-) -> Iterator[str]:
+) -> Iterator[bytes]:
     """`pages` names the file of each rank of the group."""
     before, after = (_ASSETS / "page.html").read_text("utf-8").split("<!-- run -->")
     style = (_ASSETS / "page.css").read_text("utf-8")
-    yield HTML_MARK + before.replace("/* style */", style)
+    yield (HTML_MARK + before.replace("/* style */", style)).encode()
     texts = _texts(graph, regions, timeline) | {
         "title": title,
         "pages": pages,
         "problems": [_problem(problem) for problem in problems],
     }
     # Without a `<`, no name can end the script or begin a comment.
-    yield '<script type="application/json" id="texts">'
-    yield json.dumps(texts).replace("<", "\\u003c") + "</script>\n"
+    yield b'<script type="application/json" id="texts">'
+    yield json.dumps(texts).replace("<", "\\u003c").encode()
     for name, column in _columns(graph, regions, timeline).items():
-        kind = "f8" if name.endswith("Time") else "i4"
-        yield f'<script type="text/plain" data-column="{name}" data-kind="{kind}">'
-        yield base64.b64encode(column.astype("<" + kind).tobytes()).decode() + "</script>\n"
+        kind = _narrowest(column)
+        tag = f'<script type="text/plain" data-column="{name}" data-kind="{kind}">'
+        yield f"</script>\n{tag}".encode()
+        yield base64.b64encode(np.ascontiguousarray(column, "<" + kind).data)
     code = "".join((_ASSETS / name).read_text("utf-8") for name in _SCRIPTS)
-    yield f"<script>\n{code}</script>{after}"
+    yield f"</script>\n<script>\n{code}</script>{after}".encode()
+
+
+def _narrowest(column: np.ndarray) -> str:
+    """The type to store it as. None of its integers is far below zero."""
+    largest = int(column.max(initial=0))
+    return next((kind for kind in ("i1", "i2", "i4") if largest <= np.iinfo(kind).max), "f8")
 
 
 def _columns(graph: TaskGraph, regions: Regions, timeline: Timeline) -> dict[str, np.ndarray]:
@@ -85,6 +92,7 @@ def _columns(graph: TaskGraph, regions: Regions, timeline: Timeline) -> dict[str
         "edgeKind": edges["kind"],
         "edgeFromArgument": graph.arguments_of(edges, "producer"),
         "edgeToArgument": graph.arguments_of(edges, "consumer"),
+        "regionStart": regions.texts.starts,
         "edgeRegion": regions.of_edges,
         "runTask": timeline.run_tasks,
         "runLane": timeline.run_lanes,
@@ -103,7 +111,7 @@ def _texts(graph: TaskGraph, regions: Regions, timeline: Timeline) -> dict[str, 
         "sites": [_line(site) for site in graph.sites],
         "states": STATES,
         "kinds": EDGE_KINDS,
-        "regions": regions.texts,
+        "regions": regions.texts.content.tobytes().decode(),
         "tensors": [
             {"type": f"{each.dtype.name}{list(each.shape)}", "site": _line(source_of(each.site))}
             for each in graph.journal.descriptions

@@ -1,96 +1,112 @@
 """Which part of its tensor each argument and edge is about, written as an index: `[0:64, 3]`."""
 
-import functools
-import math
+from typing import NamedTuple
 
 import numpy as np
 
 from orchestrator.tracing.columns import distinct
+from orchestrator.tracing.rows import Column, joined, only_where, rows_as_texts, whole
 from orchestrator.tracing.task_graph import TaskGraph
-from runtime.limits import MAX_RANK
-
-Box = list[range]
 
 
 class Regions:
-    """`of_arguments` and `of_edges` are places in `texts`, or -1 for an edge with no tensor."""
+    """`of_arguments` and `of_edges` are places in `texts`. The first is empty, for no tensor."""
 
     def __init__(self, graph: TaskGraph) -> None:
         arguments, journal = graph.arguments, graph.journal
         described = journal.tensor_descriptions[arguments["buffer"]]
-        in_use = np.arange(MAX_RANK) < arguments["rank"][:, None]  # the rest is whatever was there
-        shapes, strides = np.where(in_use, arguments["shape"], 1), arguments["strides"] * in_use
-        axes = slice(int(arguments["rank"].max(initial=0)))
-        columns = described, arguments["origin"], *shapes.T[axes], *strides.T[axes]
-        self.of_arguments, firsts = distinct(*columns)
-        self.texts: list[str] = []
-        boxes: list[Box | None] = []
-        for number, origin, rank, shape, steps in zip(
-            *(
-                column[firsts].tolist()
-                for column in (described, arguments["origin"], arguments["rank"], shapes, strides)
-            ),
-            strict=True,
-        ):
-            box = _box(journal.descriptions[number].shape, origin, shape, steps)
-            boxes.append(box)
-            self.texts.append(
-                f"offset {origin}, shape {shape[:rank]}, strides {steps[:rank]}"
-                if box is None
-                else _text(box)
-            )
-        views = np.append(self.of_arguments, -1)
+        numbers, firsts = distinct(described, *_layouts(arguments))
+        views, tensors = arguments[firsts], [each.shape for each in journal.descriptions]
+        boxes = _boxes(views, tensors, described[firsts])
+
+        # An edge has its later task's view, unless what the two share is a box.
+        of_ends = np.append(numbers, -1)
         earlier, later = (
-            views[graph.arguments_of(graph.edges, end)] for end in ("producer", "consumer")
+            of_ends[graph.arguments_of(graph.edges, end)] for end in ("producer", "consumer")
         )
-        self.of_edges = later.copy()
         differing = np.flatnonzero(earlier != later)
         pairs, firsts = distinct(earlier[differing], later[differing])
-        shared = later[differing[firsts]]
-        for pair, (a, b) in enumerate(zip(earlier[differing[firsts]], shared, strict=True)):
-            if box := _common(boxes[a], boxes[b]):
-                shared[pair] = len(self.texts)
-                self.texts.append(_text(box))
-        self.of_edges[differing] = shared[pairs]
+        common = _common(*(boxes.take(end[differing[firsts]]) for end in (earlier, later)))
+        later[differing] = np.where(common.exists[pairs], len(views) + pairs, later[differing])
+
+        self.of_arguments, self.of_edges = numbers + 1, later + 1
+        self.texts = joined(
+            "",
+            rows_as_texts(_as_index(boxes), only_where(~boxes.exists, *_as_layout(views))),
+            rows_as_texts(_as_index(common)),
+        )
 
 
-@functools.lru_cache(maxsize=256)
-def _pitches(whole: tuple[int, ...]) -> list[int]:
-    return [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
+class _Boxes(NamedTuple):
+    """A range along each axis of a tensor: a row for each box, and a column for each axis."""
+
+    exists: np.ndarray
+    ranks: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray  # one past the last
+    steps: np.ndarray
+
+    def take(self, chosen: np.ndarray) -> "_Boxes":
+        return _Boxes(*(column[chosen] for column in self))
 
 
-def _box(whole: tuple[int, ...], origin: int, shape: list[int], strides: list[int]) -> Box | None:
-    """The view as a range along each axis of its tensor, unless a reshape has mixed them."""
-    if 0 in shape:
-        return None
-    box, pitches = [], _pitches(whole)
-    for pitch in pitches:
-        start, origin = divmod(origin, pitch)
-        box.append(range(start, start + 1))
-    for size, stride in zip(shape, strides, strict=True):
-        if size > 1:
-            axis = next(axis for axis, pitch in enumerate(pitches) if stride % pitch == 0)
-            start, step = box[axis].start, stride // pitches[axis]
-            last = start + (size - 1) * step
-            if len(box[axis]) > 1 or last >= whole[axis]:
-                return None
-            box[axis] = range(start, last + 1, step)
-    return box
+def _layouts(views: np.ndarray) -> list[np.ndarray]:
+    """Columns that tell views apart. Past its rank, a view's record holds whatever was there."""
+    ranks = np.ascontiguousarray(views["rank"])
+    columns = [views["origin"], ranks]
+    for axis in range(ranks.max(initial=0)):
+        both = views["shape"][:, axis].astype(np.int64) << 32 | views["strides"][:, axis]
+        columns.append(both * (axis < ranks))
+    return columns
 
 
-def _common(a: Box | None, b: Box | None) -> Box | None:
-    """What two boxes without steps share."""
-    if a is None or b is None or any(side.step > 1 for side in a + b):
-        return None
-    box = [range(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True)]
-    return box if all(box) else None
+def _boxes(views: np.ndarray, shapes: list[tuple[int, ...]], tensors: np.ndarray) -> _Boxes:
+    """View n is of a tensor of `shapes[tensors[n]]`. It is no box if a reshape has mixed axes."""
+    axes = max([1, *map(len, shapes)])
+    padded = [(*shape, *[1] * (axes - len(shape))) for shape in shapes]
+    extents = np.array(padded, np.int64).reshape(-1, axes).clip(1)
+    pitches = (extents[:, ::-1].cumprod(1)[:, ::-1] // extents)[tensors]
+    extents = extents[tensors]
+    starts = views["origin"][:, None] // pitches % extents
+    stops, steps, exists = starts + 1, np.ones_like(starts), np.ones(len(views), bool)
+    for dimension in range(views["rank"].max(initial=0)):
+        sizes = np.where(dimension < views["rank"], views["shape"][:, dimension], 1)
+        exists &= sizes > 0
+        long = np.flatnonzero(sizes > 1)
+        strides = views["strides"][long, dimension].astype(np.int64)
+        at = long, (strides[:, None] % pitches[long] == 0).argmax(1)
+        exists[long] &= stops[at] == starts[at] + 1  # no other dimension lies along this axis
+        steps[at] = strides // pitches[at]
+        stops[at] = starts[at] + (sizes[long] - 1) * steps[at] + 1
+        exists[long] &= stops[at] <= extents[at]
+    ranks = np.array([len(shape) for shape in shapes], np.int64)[tensors]
+    return _Boxes(exists, ranks, starts, stops, steps)
 
 
-def _text(box: Box) -> str:
-    return f"[{', '.join(map(_side, box))}]"
+def _common(a: _Boxes, b: _Boxes) -> _Boxes:
+    """What boxes without steps share."""
+    starts, stops = np.maximum(a.starts, b.starts), np.minimum(a.stops, b.stops)
+    exists = a.exists & b.exists & ((starts < stops) & (a.steps == 1) & (b.steps == 1)).all(1)
+    return _Boxes(exists, a.ranks, starts, stops, a.steps)
 
 
-def _side(side: range) -> str:
-    if len(side) == 1:
-        return str(side.start)
-    return f"{side.start}:{side.stop}" + (f":{side.step}" if side.step > 1 else "")
+def _as_index(boxes: _Boxes) -> Column:
+    parts: list[str | Column] = []
+    for axis, (starts, stops, steps) in enumerate(zip(*(x.T for x in boxes[2:]), strict=True)):
+        parts += [
+            only_where(axis < boxes.ranks, ", " * (axis > 0), whole(starts)),
+            only_where(stops > starts + 1, ":", whole(stops)),
+            only_where(steps > 1, ":", whole(steps)),
+        ]
+    return only_where(boxes.exists, "[", *parts, "]")
+
+
+def _as_layout(views: np.ndarray) -> list[str | Column]:
+    def listed(field: str) -> list[Column]:
+        return [
+            only_where(axis < views["rank"], ", " * (axis > 0), whole(values))
+            for axis, values in enumerate(views[field].T)
+        ]
+
+    origin, shape, strides = whole(views["origin"]), listed("shape"), listed("strides")
+    return ["offset ", origin, ", shape [", *shape, "], strides [", *strides, "]"]

@@ -85,21 +85,23 @@ class Tracer:
         suffixes = [f".rank{rank}" * (rank > 0) for rank in range(len(self._ranks))]
         pages = [folder.free_name(self._folder, f"report{suffix}.html") for suffix in suffixes]
         devices = []
-        for rank, suffix, page in zip(self._ranks, suffixes, pages, strict=True):
-            connection = rank.connection
-            assert rank.seen and connection.journal
-            graph = TaskGraph(connection.journal, rank.diagnosis.launcher)
-            self.graphs.append(graph)
-            regions, timeline = Regions(graph), Timeline(graph, rank.seen, connection)
-            title = f"{connection.settings.chip.name}, device {connection.settings.id}"
-            title += f", rank {connection.rank}" * (len(pages) > 1)
-            problems = self._problems(rank, timeline)
-            html = page_html(title, graph, regions, timeline, problems, pages)
-            path = folder.write(self._folder, page, map(str.encode, html))
-            self.page = self.page or path
-            folder.write(self._folder, f"graph{suffix}.json", graph_json(graph, regions))
-            devices.append((title, graph, timeline))
-        folder.write(self._folder, "perfetto.json", perfetto_json(devices))
+        with folder.writing_beside(self._folder) as write_beside:
+            for rank, suffix, page in zip(self._ranks, suffixes, pages, strict=True):
+                connection = rank.connection
+                assert rank.seen and connection.journal
+                graph = TaskGraph(connection.journal, rank.diagnosis.launcher)
+                self.graphs.append(graph)
+                regions = Regions(graph)
+                write_beside(f"graph{suffix}.json", graph_json(graph, regions))
+                timeline = Timeline(graph, rank.seen, connection)
+                title = f"{connection.settings.chip.name}, device {connection.settings.id}"
+                title += f", rank {connection.rank}" * (len(pages) > 1)
+                problems = self._problems(rank, timeline)
+                html = page_html(title, graph, regions, timeline, problems, pages)
+                path = folder.write(self._folder, page, html)
+                self.page = self.page or path
+                devices.append((title, graph, timeline))
+            folder.write(self._folder, "perfetto.json", perfetto_json(devices))
 
     def _problems(self, rank: _Rank, timeline: Timeline) -> list[Problem]:
         tasks = timeline.failed_tasks

@@ -5,9 +5,9 @@ The host calls this in its own process.
 
 from runtime.aicpu.ordering import admit
 from runtime.aicpu.regions import describe, describe_claim, overlap
-from runtime.aicpu.state import Aicpu, Bucket, Grids, Node, Pool, Region, take
-from runtime.aicpu.tensormap import claim_kind, forget, kinds_conflict
-from runtime.board import READS, WRITES, Board, Submission, TensorArgument
+from runtime.aicpu.state import Aicpu, Bucket, Entry, Grids, Node, Pool, Region, give_back, take
+from runtime.aicpu.tensormap import claim_kind, forget, forget_buffer, kinds_conflict
+from runtime.board import READS, SIGNALS, WRITES, Board, Submission, TensorArgument
 from runtime.journal import (
     AFTER,
     CACHE_LINE_SHARED,
@@ -24,8 +24,18 @@ from runtime.native.functions import export, native
 from runtime.native.pointers import address_of, array_at, at, copy_record, on_stack, size_of
 from runtime.native.submissions import tensors_of
 from runtime.native.system import allocate, ceil_log2, free
+from runtime.records import I64, Array, Record, record
 
 _NO_REASON = CACHE_LINE_SHARED + 1
+
+
+@record
+class _Use(Record):
+    """Of a buffer. No claim on it matters after its last task, so their memory is used again."""
+
+    last_task: I64
+    changes: I64  # if no task changes it, then no claim matters at all
+    claims: Entry  # linked by `next_of_node`
 
 
 @export
@@ -39,16 +49,51 @@ def infer_dependencies(journal: Journal, inference: Inference) -> None:
     tasks.grids = array_at(Grids, allocate(size_of(Grids) * (journal.buffer_count + 1)))
     cpu.bucket_shift = ceil_log2(count + 256) + 2
     cpu.buckets = array_at(Bucket, allocate(size_of(Bucket) << cpu.bucket_shift))
+    uses = array_at(_Use, allocate(size_of(_Use) * (journal.buffer_count + 1)))
     for task in range(count):
-        admit(cpu, tasks, at(Submission, journal.records + journal.tasks[task].offset))
+        submission = at(Submission, journal.records + journal.tasks[task].offset)
+        for index in range(submission.tensor_count):
+            tensor = tensors_of(submission)[index]
+            uses[tensor.buffer].last_task = task
+            uses[tensor.buffer].changes |= tensor.access & (WRITES | SIGNALS)
+    most = 1  # an edge gives a dependency for `after`, and one for each tensor
+    for task in range(count):
+        node = admit(cpu, tasks, at(Submission, journal.records + journal.tasks[task].offset))
         if cpu.exact_work <= 0 or cpu.edge_count > inference.edge_limit:
             inference.task_count = task
             break
-    _list_dependencies(cpu, inference)  # only to count them
-    room = size_of(Dependency) * (inference.dependency_count + 1)
-    inference.dependencies = array_at(Dependency, allocate(room))
+        most += node.pending * (node.submission.tensor_count + 1)
+        _file_claims(cpu, node, uses)
+    inference.dependencies = array_at(Dependency, allocate(size_of(Dependency) * most))
     _list_dependencies(cpu, inference)
-    _tear_down(cpu, count, journal.buffer_count)
+    _tear_down(cpu, count, uses, journal.buffer_count)
+
+
+@native
+def _file_claims(cpu: Aicpu, node: Node, uses: Array[_Use]) -> None:
+    submission = node.submission
+    while node.entries and not submission.manual_scope:  # which needs them when it ends
+        claim = node.entries
+        node.entries, claim.next_of_node = claim.next_of_node, uses[claim.buffer].claims
+        uses[claim.buffer].claims = claim
+    for index in range(submission.tensor_count):
+        buffer = tensors_of(submission)[index].buffer
+        if uses[buffer].last_task == node.task or not uses[buffer].changes:
+            _release(cpu, buffer, uses[buffer])
+
+
+@native
+def _release(cpu: Aicpu, buffer: int, use: _Use) -> None:
+    forget_buffer(cpu.tasks, buffer)
+    while use.claims:
+        claim = use.claims
+        use.claims = claim.next_of_node
+        give_back(cpu.entries, address_of(claim))
+    grids = cpu.tasks.grids[buffer]
+    while grids.first:
+        grid = grids.first
+        grids.first = grid.next
+        give_back(cpu.spare_grids, address_of(grid))
 
 
 @export
@@ -58,7 +103,6 @@ def free_dependencies(inference: Inference) -> None:
 
 @native
 def _list_dependencies(cpu: Aicpu, inference: Inference) -> None:
-    inference.dependency_count = 0
     found = on_stack(Dependency)
     for task in range(inference.task_count):
         producer = cpu.tasks.nodes[task]
@@ -81,8 +125,7 @@ def _list_dependencies(cpu: Aicpu, inference: Inference) -> None:
 
 @native
 def _add(inference: Inference, found: Dependency) -> None:
-    if inference.dependencies:
-        copy_record(inference.dependencies[inference.dependency_count], found)
+    copy_record(inference.dependencies[inference.dependency_count], found)
     inference.dependency_count += 1
 
 
@@ -117,7 +160,7 @@ def _reason(board: Board, earlier: TensorArgument, later: TensorArgument) -> int
 
 
 @native
-def _tear_down(cpu: Aicpu, task_count: int, buffer_count: int) -> None:
+def _tear_down(cpu: Aicpu, task_count: int, uses: Array[_Use], buffer_count: int) -> None:
     for task in range(task_count):
         node = cpu.tasks.nodes[task]
         forget(cpu, node)
@@ -126,13 +169,10 @@ def _tear_down(cpu: Aicpu, task_count: int, buffer_count: int) -> None:
             node.first_edge = edge.next
             free(address_of(edge))
     for buffer in range(buffer_count):
-        grids = cpu.tasks.grids[buffer]
-        while grids.first:
-            grid = grids.first
-            grids.first = grid.next
-            free(address_of(grid))
+        _release(cpu, buffer, uses[buffer])
     _empty(cpu.entries)
     _empty(cpu.spare_grids)
+    free(address_of(uses))
     free(address_of(cpu.tasks.nodes))
     free(address_of(cpu.tasks.grids))
     free(address_of(cpu.buckets))

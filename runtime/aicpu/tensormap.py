@@ -299,7 +299,8 @@ def _grid_for(
     grid = at(Grid, take(cpu.spare_grids, size_of(Grid)))
     grid.pitch, grid.height_shift, grid.width_shift = pitch, height_shift, width_shift
     grid.kind, grid.count, grid.newest = kind, 0, NULL
-    cpu.grid_count = grid.serial = cpu.grid_count + 1
+    if not grid.serial:  # a grid that is used again keeps its buckets, which are in the cache
+        cpu.grid_count = grid.serial = cpu.grid_count + 1
     grid.next, grids.first = grids.first, grid
     return grid
 

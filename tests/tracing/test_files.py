@@ -50,6 +50,18 @@ def test_perfetto_has_a_lane_for_each_core_and_a_flow_for_each_dependency(trace)
     assert min(e["args"]["bytes"] for e in counters if e["name"] == "heap ring 1") == 1024
 
 
+def test_a_long_runs_peak_of_memory_is_seen(trace):
+    with trace.device() as dev:
+        for _ in range(5000):
+            with dev.scope():
+                dev.alloc(16)
+        with dev.scope(), dev.scope():
+            for _ in range(300):
+                dev.alloc(16)
+    peak = max(e["args"]["bytes"] for e in trace.events("C") if e["name"] == "heap ring 2")
+    assert (300 - 64) << 10 <= peak <= 300 << 10
+
+
 def test_a_failure_is_traced(trace):
     with raises("assert"), trace.device() as dev:
         x, y = dev.zeros((1, 16)), dev.zeros((1, 16))

@@ -1,3 +1,7 @@
+import os
+import re
+import signal
+
 import numpy as np
 import pytest
 
@@ -42,6 +46,63 @@ def test_edges_have_their_kind_tensor_and_region(trace):
     assert [task["name"] for task in graph["tasks"]] == ["fill", "copy", "fill", "host read"]
     assert all(task["submitted_at"].startswith(__file__) for task in graph["tasks"])
     assert [tensor["shape"] for tensor in graph["tensors"]] == [[8, 16], [4, 16]]
+
+
+def elements(region, shape):
+    """The flat indices that a region's text names."""
+    whole = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+    if layout := re.fullmatch(r"offset (\d+), shape (.*), strides (.*)", region):
+        origin, sizes, strides = map(eval, layout.groups())
+        return {origin + np.dot(index, strides) for index in np.ndindex(*sizes)}
+    return set(np.ravel(eval(f"whole{region}".replace("[]", "[()]"), {"whole": whole})))
+
+
+def test_each_region_names_the_elements_of_its_view(trace):
+    random, shapes, views = (
+        np.random.default_rng(0),
+        [(), (9,), (0, 3), (4, 1, 6), (2, 3, 2, 2, 3)],
+        [],
+    )
+
+    def some_view(tensor, indices):
+        if tensor.size and random.random() < 0.2:
+            tensor, indices = (each.reshape(1, -1) for each in (tensor, indices))
+        ends = (sorted(random.integers(0, size + 1, 2).tolist()) for size in tensor.shape)
+        index = (..., *(slice(a // 2, b + 1, random.choice([1, 1, 1, 2])) for a, b in ends))
+        if tensor.shape and random.random() < 0.05:
+            index = slice(tensor.shape[0], None)
+        order = random.permutation(len(tensor.shape)).tolist()
+        return (each[index].transpose(order) for each in (tensor, indices))
+
+    with trace.device() as dev:
+        for shape in shapes:
+            tensor = dev.zeros(shape)
+            for _ in range(60):
+                view, indices = some_view(tensor, np.arange(tensor.size).reshape(shape))
+                view.copy_from(1.0)
+                views.append((shape, set(indices.ravel())))
+    graph = trace.graph()
+    for task, (shape, expected) in zip(graph["tasks"], views, strict=True):
+        assert elements(task["arguments"][0]["region"], shape) == expected
+    narrowed = 0
+    for edge in graph["edges"]:
+        (_, earlier), (shape, later) = views[edge["from"]], views[edge["to"]]
+        assert elements(edge["region"], shape) in (earlier & later, later)
+        narrowed += elements(edge["region"], shape) != later
+    assert narrowed > 20
+
+
+def test_the_host_need_not_wait_for_a_device_that_has_had_no_task(trace):
+    with trace.device() as dev:
+        x = dev.zeros((1, 16))
+        wait_for(lambda: dev.statistics().aicpu_pid)
+        os.kill(dev.statistics().aicpu_pid, signal.SIGSTOP)
+        x.copy_from(2.0)
+        assert (x.numpy() == 2).all()
+        os.kill(dev.statistics().aicpu_pid, signal.SIGCONT)
+        dev.submit(increment, x)
+        assert (x.numpy() == 3).all()
+    assert trace.edges() == [(0, 1, RAW), (0, 2, RAW), (1, 2, WAR), (2, 3, RAW)]
 
 
 def test_the_graph_does_not_depend_on_timing(trace):

@@ -44,7 +44,7 @@ const verbOf = (argument) => ["", "reads", "writes", "updates"][run.argumentAcce
 
 function tensorText(argument, region) {
   const tensor = run.argumentTensor[argument], { type, site } = run.tensors[run.tensorDescription[tensor]];
-  const text = element("div.muted", `${run.regions[region]} of tensor ${tensor}, ${type} from ${site.place}`);
+  const text = element("div.muted", `${regionText(region)} of tensor ${tensor}, ${type} from ${site.place}`);
   text.title = site.text;
   return text;
 }
@@ -151,7 +151,7 @@ function showLegend() {
     Object.assign(swatch.style, { background: colour, height: `${height}px` });
     return element("span", swatch, text);
   };
-  const names = [...new Set(run.runTask.map((task) => run.taskName[task]))].sort((a, b) => a - b);
+  const names = [...new Set(Array.from(run.runTask, (task) => run.taskName[task]))].sort((a, b) => a - b);
   byId("legend").append(...names.slice(0, 16).map((name) => entry(colourOfName(name), run.names[name])),
     entry(FAILED, "failed"), entry("#d9480f", "critical path", 3), entry("#5b6472", "submits", 3));
 }

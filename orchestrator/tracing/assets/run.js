@@ -7,12 +7,13 @@ for (const script of document.querySelectorAll("script[data-column]")) {
   const text = atob(script.textContent);
   const bytes = new Uint8Array(text.length);
   for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
-  const Column = script.dataset.kind === "f8" ? Float64Array : Int32Array;
+  const Column = { i1: Int8Array, i2: Int16Array, i4: Int32Array, f8: Float64Array }[script.dataset.kind];
   run[script.dataset.column] = new Column(bytes.buffer);
 }
 const taskCount = run.taskName.length;
 const stateOf = (task) => run.states[run.taskState[task]];
 const siteOf = (task) => run.sites[run.taskSite[task]];
+const regionText = (region) => run.regions.slice(run.regionStart[region], run.regionStart[region + 1]);
 const labelOf = (task) => `#${task} ${run.names[run.taskName[task]]}`;
 const durationOf = (task) => (run.taskRan[task] ? run.endTime[task] - run.startTime[task] : 0);
 
