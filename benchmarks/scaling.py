@@ -286,6 +286,15 @@ def allreduce(dev: Device, elements: int, calls: int = 1) -> Work:
     )
 
 
+def windows(dev: Device, count: int) -> Work:
+    group, made = dev.group(2), []
+
+    def make() -> None:
+        made[:] = [group.window(16, np.float32) for _ in range(count)]
+
+    return make, lambda _: assert_close(made[-1][1], 0)
+
+
 def compiling(body: Callable[[int], list[str]], each_a_kernel: bool = False) -> Feature:
     """Lines that add `size` to `x`, compiled afresh each time: `NEW` defeats the cache."""
 
@@ -333,6 +342,7 @@ FEATURES: dict[str, tuple[Feature, int]] = {
     "printf lines": (prints, 3000),
     "allreduce's elements": (allreduce, 100_000),
     "allreduce calls": (lambda dev, calls: allreduce(dev, 256, calls), 30),
+    "windows": (windows, 30),
     "lines of a kernel": (compiling(long_body), 20),
     "tiles of a kernel": (compiling(many_tiles), 12),
     "distinct kernels": (compiling(long_body, each_a_kernel=True), 3),

@@ -60,12 +60,13 @@ class Windows:
     """Keeps a window's memory for as long as any rank's tasks may use it."""
 
     def __init__(self) -> None:
-        self._windows: list[_Window] = []
+        self._windows: dict[int, _Window] = {}  # by their memory's key
+        self._dropped: list[int] = []  # those that have lost a part, so no search covers them all
 
     def make(self, devices: list["Device"], shape: Any, dtype: Any, site: CallSite) -> list[Tensor]:
         leader = devices[0]._transfers
         shape, dtype = checked_shape(shape), leader.checked_dtype(dtype)
-        self._windows = [window for window in self._windows if _in_use(window)]
+        self._release_unused()
         stride = round_up(math.prod(shape) * dtype.itemsize, CACHE_LINE)
         memory = leader.zeros((len(devices), stride // dtype.itemsize), dtype, site)
         parts = []
@@ -78,14 +79,26 @@ class Windows:
             board.has_windows = True
             buffer.peer_rank, buffer.peer_count, buffer.peer_stride = rank, len(devices), stride
         connections = [device._connection for device in devices]
-        references = [weakref.ref(part._allocation) for part in parts]
-        self._windows.append(_Window(memory, connections, references, []))
+        key, dropped = memory._key, self._dropped
+        references = [
+            weakref.ref(part._allocation, lambda _: dropped.append(key)) for part in parts
+        ]
+        self._windows[key] = _Window(memory, connections, references, [])
         return parts
+
+    def _release_unused(self) -> None:
+        keys = self._dropped[:]
+        del self._dropped[: len(keys)]  # the collector may add more at any time
+        for key in set(keys):
+            window = self._windows.get(key)
+            if window and not any(part() for part in window.parts):
+                if _in_use(window):
+                    self._dropped.append(key)
+                else:
+                    self._windows.pop(key, None)
 
 
 def _in_use(window: _Window) -> bool:
-    if any(part() for part in window.parts):
-        return True
     if not window.free_at:
         window.free_at.extend(connection.state.submitted for connection in window.connections)
     return any(
