@@ -40,6 +40,13 @@ CLUSTER_COUNTER_BYTES = 512
 FAIL = "core_fail"  # (site): a check failed, with `fault_values` filled in. Never returns.
 POLL = "core_poll"  # (site): `attention` was set. Others may run meanwhile; may never return.
 SYNC_ALL = "core_sync_all"  # (site): wait for every block of the task. Leaves the cache alone.
+# (log2 of an element's bytes, rows, columns, then for the target and for the source: its address,
+# bytes down, bytes across)
+COPY_BLOCK = "core_copy_block"
+# For a block of a tensor that has a shadow. Each ends with (the `TensorDescriptor`, the first
+# element's offset in its buffer, rows, columns, elements down, elements across).
+REQUIRE_WRITTEN = "core_require_written"  # (site, ...): FAIL with an unwritten element's index.
+MARK_WRITTEN = "core_mark_written"
 CACHE_FILL = "core_cache_fill"  # (address): bring in this line, evicting the one in its slot.
 CACHE_WRITE_BACK = "core_cache_write_back"  # (): dirty bytes reach GM; the lines stay cached.
 CACHE_INVALIDATE = "core_cache_invalidate"  # (): write back, then forget every line.
@@ -85,6 +92,9 @@ SERVICES = (
     FAIL,
     POLL,
     SYNC_ALL,
+    COPY_BLOCK,
+    REQUIRE_WRITTEN,
+    MARK_WRITTEN,
     CACHE_FILL,
     CACHE_WRITE_BACK,
     CACHE_INVALIDATE,

@@ -8,7 +8,7 @@ broadcasting              what the elementwise instructions share
 lifetimes, memory_plan    an on-chip address for every tile
 resources                 the UB budget, format strings and launch metadata
 hazards/                  the checks of pipes, the data cache and buffers
-forwarding                the copies to and from GM that the host can skip
+fusion, forwarding        the loops, and the copies to and from GM, that the host can skip
 lowering                  the IR to LLVM's text, through `llvm_text` and `numerics`
 simt/                     what `@pl.simt` kernels do differently at each step
 pipeline                  these steps in order, then LLVM and the disk cache

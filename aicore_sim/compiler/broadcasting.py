@@ -24,14 +24,24 @@ _VARIANTS: dict[Instruction, tuple[int, dict[str, Instruction]]] = {}
 _VARIANT_FAMILIES = {"s": "With a scalar", "column": "Broadcast", "row": "Broadcast"}
 
 
+def lanes_over(result: ir.Tile, operands: Sequence[Any], limit: int | None = None) -> int:
+    """`lanes_for`, where scalars and single columns are broadcast."""
+    wide = [x for x in operands if isinstance(x, ir.Tile) and x.shape[1] != 1]
+    return lanes_for([result, *wide], result.shape[1], limit)
+
+
+def lanes_of(op: ir.Op) -> int:
+    result = op.result
+    unrolls = result.dtype in op.instruction.long_in and math.prod(result.shape) >= _UNROLL_FROM
+    return lanes_over(result, op.operands, _UNROLLED_LANES if unrolls else None)
+
+
 def lower_elementwise(lowering: Lowering, op: ir.Op) -> Reg | None:
     assert op.instruction.compute
     compute, result = functools.partial(op.instruction.compute, op), op.result
     if isinstance(result, ir.Value):
         return compute(*map(lowering.reg, op.operands))
-    wide = [x for x in op.operands if isinstance(x, ir.Tile) and x.shape[1] != 1]
-    unrolls = result.dtype in op.instruction.long_in and math.prod(result.shape) >= _UNROLL_FROM
-    lanes = lanes_for([result, *wide], result.shape[1], _UNROLLED_LANES if unrolls else None)
+    lanes = lanes_of(op)
     with lowering.over(result.valid, lanes) as (row, column):
         operands = [lowering.read(x, row, column, lanes) for x in op.operands]
         if divides_integers(op):
@@ -52,13 +62,14 @@ def entry(
     types: tuple[DType, ...],
     compute: Callable[..., Reg],
     fold: Callable[..., Any] | None = None,
+    lower: Callable[[Lowering, ir.Op], Reg | None] = lower_elementwise,
     **fields: Any,
 ) -> Instruction:
     """An instruction whose elements are `compute(op, *operands)`, on the bits as they are."""
     return Instruction(
         mnemonic,
         Pipe.V,
-        lower_elementwise,
+        lower,
         types,
         ("aiv",),
         True,

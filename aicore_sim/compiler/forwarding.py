@@ -28,7 +28,7 @@ class Forwarding:
         uses = collections.Counter[ir.Storage]()
         latest: ir.Op | None = None  # the last operation on tiles
         for op in block:
-            if not isinstance(op, ir.Op) or not _leaves_gm_alone(op):
+            if not isinstance(op, ir.Op) or not leaves_gm_alone(op):
                 if isinstance(op, ir.Op) and latest and self._feeds_only(latest, op):
                     self.stores[op] = latest
                     self.replaced[op] = [x for x in loads.values() if _is_alike(x.view, op.view)]
@@ -67,7 +67,7 @@ def _is_alike(a: ir.View, b: ir.View) -> bool:
     return a.tensor is b.tensor and a.shape == b.shape
 
 
-def _leaves_gm_alone(op: ir.Op) -> bool:
+def leaves_gm_alone(op: ir.Op) -> bool:
     instruction = op.instruction
     if instruction.gm not in (None, "read") or instruction.orders_cores:
         return False

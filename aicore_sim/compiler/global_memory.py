@@ -8,11 +8,11 @@ from aicore_sim import abi
 from aicore_sim.compiler import ir, watching
 from aicore_sim.compiler.element_types import BOOL, I64, I128, U8, U64, UNSIGNED, DType
 from aicore_sim.compiler.llvm_text import Function, Reg
-from aicore_sim.compiler.lowering import VECTOR_BYTES, Lowering, offset_of
+from aicore_sim.compiler.lowering import Lowering, offset_of
 from runtime.records import CACHE_LINE
 from runtime.shadow_states import UNWRITTEN, WRITTEN
 
-_STRIP = 4
+_LONGEST_INLINE_ROW = 256  # in bytes. Longer rows are quicker by `memcpy`, often in one call.
 
 
 class Elements:
@@ -51,57 +51,30 @@ class Elements:
             watching.log_tile(self._lowering, self._op, *block, *source)
 
     def check_written(self) -> None:
-        if self._lowering.settings.checks != "all" or self._op.place.allows("uninitialized"):
+        lowering, code, view, place = self._lowering, self._code, self._view, self._op.place
+        if lowering.settings.checks != "all" or place.allows("uninitialized"):
             return
-        code, view = self._code, self._view
+        template = unwritten_message(view.tensor)
         with code.when(self._shadow.differs(0)):
             if view.axes:
-                found = self._visit_shadow("count_unwritten", _count_unwritten).differs(0)
-            else:
-                found = code.load(self._shadow + self._offset, U8).equals(UNWRITTEN)
-            with code.when(found, rarely=True):
-                self._report_unwritten()
-
-    def _report_unwritten(self) -> None:
-        code, view, lowering = self._code, self._view, self._lowering
-        element = [lowering.reg(index) for index in view.first[: len(view.tensor.shape)]]
-        if view.axes:
-            block = (self._shadow + self._offset, *self.counts, *self.strides)
-            packed = code.call_shared("first_unwritten", _first_unwritten, *block)
-            for axis, steps in zip(view.axes, (packed >> 32, packed & 0xFFFFFFFF), strict=True):
-                if axis.along is not None:
-                    element[axis.along] += steps * axis.step
-        lowering.fail(self._op.place, "uninitialized", unwritten_message(view.tensor), element)
+                site = lowering.site(place, "uninitialized", template)
+                lowering.service(abi.REQUIRE_WRITTEN, site, *self._block())
+                return
+            state = code.load(self._shadow + self._offset, U8)
+            with code.when(state.equals(UNWRITTEN), rarely=True):
+                index = [lowering.reg(x) for x in view.first[: len(view.tensor.shape)]]
+                lowering.fail(place, "uninitialized", template, index)
 
     def mark_written(self) -> None:
-        lowering, tensor = self._lowering, self._view.tensor
         with self._code.when(self._shadow.differs(0)):
             if self._view.axes:
-                _count_writes(lowering, tensor, self._visit_shadow("mark_written", _mark_written))
+                self._lowering.service(abi.MARK_WRITTEN, *self._block())
             else:
-                mark_run_written(lowering, tensor, self._shadow + self._offset, 1)
+                mark_run_written(self._lowering, self._view.tensor, self._shadow + self._offset, 1)
 
-    def _visit_shadow(self, name: str, visit: Callable[[Reg, int], Reg]) -> Reg:
-        """The sum of `visit(address, lanes)` over the shadow bytes."""
-        width = self._view.shape[1]
-        lanes = min(1 << max(width.bit_length() - 1, 0), VECTOR_BYTES) if type(width) is int else 16
-
-        def body(
-            code: Function, first: Reg, rows: Reg, columns: Reg, down: Reg, across: Reg
-        ) -> Reg:
-            rows, columns, down, across = _densest_last(rows, columns, down, across)
-            total = code.variable(code.constant(0))
-            in_vectors = across.equals(1).select(columns & -lanes, 0)
-            with code.loop(rows) as row:
-                start = first + row * down
-                with code.loop(in_vectors, lanes) as column:
-                    total.set(total.get() + visit(start + column, lanes))
-                with code.loop(columns, start=in_vectors) as column:
-                    total.set(total.get() + visit(start + column * across, 1))
-            return total.get()
-
-        block = (self._shadow + self._offset, *self.counts, *self.strides)
-        return self._code.call_shared(f"{name}_{lanes}", body, *block)
+    def _block(self) -> list[Reg]:
+        descriptor = self._lowering.argument(self._view.tensor.slot)
+        return [descriptor, self._offset, *self.counts, *self.strides]
 
     def bypass_cache(self) -> None:
         """Before an access that goes round the data cache: keep the two views of GM the same."""
@@ -116,11 +89,15 @@ class Elements:
             with self._code.when(functools.reduce(operator.or_, shared)):
                 lowering.service(abi.CACHE_INVALIDATE if writes else abi.CACHE_WRITE_BACK)
 
-    def load_cached(self) -> Reg:
-        return self._code.load(self._in_cache()[0], self._view.dtype)
+    def load_scalar(self) -> Reg:
+        address = self._in_cache()[0] if self._lowering.cached_tensors else self.address
+        return self._code.load(address, self._view.dtype)
 
-    def store_cached(self, value: Reg) -> None:
+    def store_scalar(self, value: Reg) -> None:
         code = self._code
+        if not self._lowering.cached_tensors:
+            code.store(self.address, value)
+            return
         address, dirty = self._in_cache()
         code.store(address, value)
         changed = code.constant((1 << value.dtype.size) - 1) << (self.address & CACHE_LINE - 1)
@@ -149,21 +126,25 @@ class Elements:
     def copy(self, on_chip: Reg, pitch: Reg, to_chip: bool) -> None:
         """Move the elements to or from rows that are `pitch` bytes apart."""
         code, (rows, columns), (first, down) = self._code, self.counts, self.rows()
+        by_core = functools.partial(self.copy_by_core, on_chip, pitch, to_chip)
+        width, size = self._view.shape[1], self._view.dtype.size
 
         def by_rows() -> None:
             with code.loop(rows) as row:
                 ends = [on_chip + row * pitch, first + row * down]
-                code.copy_bytes(ends[not to_chip], ends[to_chip], columns * self._view.dtype.size)
+                code.copy_bytes(ends[not to_chip], ends[to_chip], columns * size)
 
-        is_packed = self.strides[1].equals(1)
-        code.either(is_packed, by_rows, lambda: self.copy_strided(on_chip, pitch, to_chip))
+        if isinstance(width, int) and width * size <= _LONGEST_INLINE_ROW:
+            code.either(self.strides[1].equals(1), by_rows, by_core)
+        else:
+            by_core()
 
-    def copy_strided(self, on_chip: Reg, pitch: Reg, to_chip: bool) -> None:
-        size = self._view.dtype.size
-        ends = [(on_chip, pitch, self._code.constant(size)), (*self.rows(), self.strides[1] * size)]
-        body = functools.partial(_copy_strided, UNSIGNED[size * 8])
-        operands = (*self.counts, *ends[not to_chip], *ends[to_chip])
-        self._code.call_shared(f"copy_strided_{size}", body, *operands)
+    def copy_by_core(self, on_chip: Reg, pitch: Reg, to_chip: bool) -> None:
+        """`copy`, which for short rows is slower, and quicker to compile."""
+        size, constant = self._view.dtype.size, self._code.constant
+        ends = [(on_chip, pitch, constant(size)), (*self.rows(), self.strides[1] * size)]
+        block = (constant(size.bit_length() - 1), *self.counts)
+        self._lowering.service(abi.COPY_BLOCK, *block, *ends[not to_chip], *ends[to_chip])
 
 
 def unwritten_message(tensor: ir.Tensor, remedy: str | None = None) -> str:
@@ -176,55 +157,11 @@ def unwritten_message(tensor: ir.Tensor, remedy: str | None = None) -> str:
 
 
 def mark_run_written(lowering: Lowering, tensor: ir.Tensor, shadow: Reg, length: int) -> None:
-    _count_writes(lowering, tensor, _mark_written(shadow, length))
-
-
-def _count_writes(lowering: Lowering, tensor: ir.Tensor, changed: Reg) -> None:
+    code = lowering.code
+    states = code.load(shadow, U8, length)
+    code.store(shadow, states.like(WRITTEN))
     counter = lowering.argument(tensor.slot) + offset_of(abi.TensorDescriptor, "newly_written")
-    lowering.code.store(counter, lowering.code.load(counter, I64) + changed)
-
-
-def _copy_strided(word: DType, code: Function, rows: Reg, columns: Reg, *ends: Reg) -> None:
-    """Works down narrow strips, so that a transposed side uses its cache lines up in turn."""
-    target, target_down, target_across, source, source_down, source_across = ends
-    in_strips = columns & -_STRIP
-    for start, stop, width in ((code.constant(0), in_strips, _STRIP), (in_strips, columns, 1)):
-        with code.loop(stop, width, start) as column, code.loop(rows) as row:
-            to = target + row * target_down + column * target_across
-            origin = source + row * source_down + column * source_across
-            for k in range(width):
-                code.store(to + target_across * k, code.load(origin + source_across * k, word))
-
-
-def _densest_last(rows: Reg, columns: Reg, down: Reg, across: Reg) -> tuple[Reg, Reg, Reg, Reg]:
-    """The block, transposed if that makes the inner loop's steps shorter."""
-    swap = (down < across) & (rows > 1)
-    return (
-        swap.select(columns, rows),
-        swap.select(rows, columns),
-        swap.select(across, down),
-        swap.select(down, across),
-    )
-
-
-def _count_unwritten(address: Reg, lanes: int) -> Reg:
-    return address.code.load(address, U8, lanes).equals(UNWRITTEN).count()
-
-
-def _mark_written(address: Reg, lanes: int) -> Reg:
-    states = address.code.load(address, U8, lanes)
-    address.code.store(address, states.like(WRITTEN))
-    return states.differs(WRITTEN).count()
-
-
-def _first_unwritten(
-    code: Function, first: Reg, rows: Reg, columns: Reg, down: Reg, across: Reg
-) -> None:
-    """Returns its row in the high 32 bits, and its column in the low."""
-    with code.loop(rows) as row, code.loop(columns) as column:
-        state = code.load(first + row * down + column * across, U8)
-        with code.when(state.equals(UNWRITTEN)):
-            code.leave(f"ret {row << 32 | column}")
+    code.store(counter, code.load(counter, I64) + states.differs(WRITTEN).count())
 
 
 def widest_atomic(code: Function) -> int:

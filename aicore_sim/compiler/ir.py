@@ -79,6 +79,11 @@ class Storage:
         # Of a variable: the buffers that it stands for a view of, on some of its paths.
         self.viewed: frozenset[Buffer] = frozenset()
 
+    @property
+    def layout(self) -> object:
+        """Equal for two tiles that have each element in the same bytes."""
+        return self.memory, self.shape, self.dtype.bits
+
 
 class Buffer:
     """What `pl.buffer` reserves for the whole kernel: `count` slots, one after another."""

@@ -11,11 +11,13 @@ import contextlib
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeAlias
 
 from aicore_sim.compiler.element_types import BOOL, F32, F64, I32, I64, U8, UNSIGNED, DType
 
 Operand: TypeAlias = "Reg | float"
+Lines: TypeAlias = list["str | Lines"]
 _RARELY = '!prof !{!"branch_weights", i32 1, i32 2000}'
 
 
@@ -33,9 +35,26 @@ def _literal(number: float, dtype: DType) -> str:
     return "0x" + struct.pack(">d", float(rounded)).hex()
 
 
+def _joined(lines: Lines) -> str:
+    return "\n".join(line if isinstance(line, str) else _joined(line) for line in lines)
+
+
+def _fold(name: str, a: Reg, b: Reg) -> Reg | None:
+    """Most address arithmetic is with 0 or 1, and leaving that out is quicker than LLVM."""
+    if name in ("add", "mul"):
+        for x, y in ((a, b), (b, a)):
+            if y.name == ("0" if name == "add" else "1"):
+                return Reg(a.code, a.dtype, a.lanes, x.name)
+            if name == "mul" and y.name == "0":
+                return a.like(0)
+    return None
+
+
 def _operator(signed: str, unsigned: str = "", floating: str = "") -> Callable[[Reg, Operand], Reg]:
     def method(self: Reg, other: Operand) -> Reg:
         a, b = self.code.alike(self, other)
+        if not a.dtype.is_float and (folded := _fold(signed, a, b)):
+            return folded
         name = floating if a.dtype.is_float else signed if a.dtype.is_signed else unsigned or signed
         assert name and not a.dtype.is_narrow, (signed, a.dtype)
         return a.code.value(BOOL if "cmp" in name else a.dtype, a.lanes, f"{name} {a}, {b.name}")
@@ -188,13 +207,13 @@ class Function:
         self.parameters = [Reg(self, I64, 1, f"%p{number}") for number in range(parameters)]
         kind, attribute = ("void", "") if exported else ("internal i64", "noinline")
         signature = f"{kind} @{name}({', '.join(map(str, self.parameters))})"
-        self._entry = [f"define {signature} nounwind {attribute} {{"]
-        self._lines: list[str] = []
+        self._entry: Lines = [f"define {signature} nounwind {attribute} {{"]
+        self._lines: Lines = []
+        self._loop_starts: dict[str, Lines] = {}  # by index
         self._numbers = itertools.count()
-        self._loop_depth = self._outer_loops = 0
 
     def text(self) -> str:
-        return "\n".join([*self._entry, *self._lines, "}"])
+        return _joined([self._entry, self._lines, "}"])
 
     def line(self, text: str) -> None:
         self._lines.append(text)
@@ -207,12 +226,19 @@ class Function:
     def value(self, dtype: DType, lanes: int, text: str) -> Reg:
         return Reg(self, dtype, lanes, self.instruction(text))
 
-    @contextlib.contextmanager
-    def at_entry(self) -> Iterator[None]:
+    def at_entry(self) -> AbstractContextManager[None]:
         """Emit straight-line code at the function's start, so that all of it can use the result."""
-        lines, self._lines = self._lines, self._entry
+        return self._writing_to(self._entry)
+
+    def as_soon_as(self, index: Reg | int) -> AbstractContextManager[None]:
+        """If this is a loop's index, emit at that loop's start, and so outside its inner loops."""
+        return self._writing_to(self._loop_starts.get(str(index), self._lines))
+
+    @contextlib.contextmanager
+    def _writing_to(self, lines: Lines) -> Iterator[None]:
+        usual, self._lines = self._lines, lines
         yield
-        self._lines = lines
+        self._lines = usual
 
     def constant(self, number: float, dtype: DType = I64, lanes: int = 1) -> Reg:
         return Reg(self, dtype, 1, _literal(number, dtype)).spread(lanes)
@@ -333,22 +359,18 @@ class Function:
     def loop(self, stop: Reg | int, step: int = 1, start: Reg | int = 0) -> Iterator[Reg]:
         """`for index in range(start, stop, step)`, with a positive step."""
         first, stop = self.integer(start), self.integer(stop)
-        if first.name == "0" and stop.name.isdigit() and 0 < int(stop.name) <= step:
+        is_entered = first.name == "0" and stop.name.isdigit() and stop.name != "0"
+        if is_entered and int(stop.name) <= step:
             yield first
             return
         counter, body = self.variable(first), self.label()
-        enters = first < stop
-        self._outer_loops += not self._loop_depth
-        if not self._loop_depth and self._outer_loops % 8 == 0:
-            # LLVM reasons about a loop from every earlier one, back to where paths last met. Over
-            # many tile operations that takes cubic time, so keep a branch that it cannot fold.
-            enters = self.call("llvm.expect.i1", [enters, self.constant(1, BOOL)], BOOL)
-        with self.when(enters):
+        with contextlib.nullcontext() if is_entered else self.when(first < stop):
             self.begin(body)
             index = counter.get()
-            self._loop_depth += 1
+            self._lines.append(self._loop_starts.setdefault(str(index), []))
             yield index
-            self._loop_depth -= 1
-            following = index + step
+            # `freeze` hides the counting from LLVM. Its reasoning about loops gains these nothing,
+            # takes a third of the time to compile, and is cubic over a long run of them.
+            following = self.value(I64, 1, f"freeze {index + step}")
             counter.set(following)
             self.jump_if(following < stop, body)

@@ -61,7 +61,9 @@ class Lowering:
 
     def turn_to(self, program: ir.Program) -> None:
         self.program = program
-        cached = [op for op in ir.operations(program.body) if op.instruction.cached]
+        # Where the compiler keeps the data cache right, no result depends on it, so it is skipped.
+        shows = program.kernel.sync == "manual" or self.settings.faults.skip_invalidate
+        cached = [op for op in ir.operations(program.body) if op.instruction.cached and shows]
         # The tensors that are reached through the data cache, and whether to write them.
         self.cached_tensors = dict.fromkeys((op.view.tensor for op in cached), False)
         self.cached_tensors.update((op.view.tensor, True) for op in cached if not op.result)
@@ -206,10 +208,10 @@ class Lowering:
     # Tiles
 
     def address(self, tile: ir.Tile, row: Reg | int = 0, column: Reg | int = 0) -> Reg:
-        storage = tile.storage
-        start, pitch = self.forwarded.get(storage) or self.home(storage)
-        across = column >> 3 if tile.dtype is BOOL else column * tile.dtype.size
-        return start + pitch * row + across
+        with self.code.as_soon_as(row):
+            start, pitch = self.forwarded.get(tile.storage) or self.home(tile.storage)
+            start += pitch * row
+        return start + (column >> 3 if tile.dtype is BOOL else column * tile.dtype.size)
 
     def home(self, storage: ir.Storage) -> tuple[Reg, Reg]:
         """The address and pitch of a tile's own bytes."""

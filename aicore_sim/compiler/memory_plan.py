@@ -114,9 +114,6 @@ def _share_slots(
                 slots[tile].rivals.add(other)
                 slots[other].rivals.add(tile)
 
-    def layout(tile: ir.Storage) -> object:
-        return tile.memory, tile.shape, tile.dtype.bits
-
     for op in ops:
         keep_apart(op.result.storage, after[op])
         if not op.instruction.in_place:
@@ -127,7 +124,7 @@ def _share_slots(
             outside_buffers(op.reads) if "joins_paths" in op.options or not manual else ()
         ):
             kept, merged = slots[operand], slots[op.result.storage]
-            alike = layout(operand) == layout(op.result.storage)
+            alike = operand.layout == op.result.storage.layout
             if alike and kept is not merged and kept.rivals.isdisjoint(merged.tiles):
                 kept.tiles += merged.tiles
                 kept.rivals |= merged.rivals

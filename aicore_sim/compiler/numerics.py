@@ -128,11 +128,18 @@ def exp(x: Reg) -> Reg:
     series = x.like(_EXP_TERMS[0])
     for term in (*_EXP_TERMS[1:], 1.0, 1.0):
         series = series.intrinsic("fmuladd", r, term)
-    # Two factors, as the power of two alone may be outside float32's range.
     power = shifted.view(I32) - x.like(shifter).view(I32)
+    return vanishes.select(0.0, times_power_of_two(series, power))
+
+
+def times_power_of_two(x: Reg, power: Reg) -> Reg:
+    if "avx512f" in x.code.module.features and x.lanes >= 16:  # one instruction, and no library
+        name = f"llvm.ldexp.v{x.lanes}f32.v{x.lanes}i32"
+        return x.code.call(name, [x, power], F32, x.lanes)
+    # Two factors, as the power of two alone may be outside float32's range.
     for part in (power >> 1, power - (power >> 1)):
-        series = series * ((part + 127) << 23).view(F32)
-    return vanishes.select(0.0, series)
+        x = x * ((part + 127) << 23).view(F32)
+    return x
 
 
 def round_to_whole(x: Reg, mode: str) -> Reg:

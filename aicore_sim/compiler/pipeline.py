@@ -14,6 +14,7 @@ from aicore_sim.compiled import TENSOR_KINDS, Capture, CompiledKernel, TensorUse
 from aicore_sim.compiler import cluster, ir, watching
 from aicore_sim.compiler.builder import Builder
 from aicore_sim.compiler.element_types import BY_NAME
+from aicore_sim.compiler.fusion import join_loops
 from aicore_sim.compiler.hazards import with_checks
 from aicore_sim.compiler.instructions import buffers, launch
 from aicore_sim.compiler.lowering import Lowering
@@ -36,19 +37,15 @@ def compile_kernel(kernel: Kernel, arguments: Sequence[Any], settings: Settings)
     each run-time scalar.
     """
     try:
-        lowering: Lowering
         if isinstance(kernel, Mix):
             parts, captures = read_parts(kernel, arguments, settings)
-            programs = list(parts.values())
-            resources = plan_cluster_resources(programs, settings)
-            parts = {place: with_checks(part, settings) for place, part in parts.items()}
-            lowering = cluster.ClusterLowering(parts, settings, _host_features())
+            resources = plan_cluster_resources(list(parts.values()), settings)
         else:
             program, captures = read_kernel(kernel, arguments, settings)
-            programs, resources = [program], plan_resources(program, settings)
-            lowering = (SimtLowering if kernel.is_simt else Lowering)(
-                with_checks(program, settings), settings, _host_features()
-            )
+            parts, resources = {0: program}, plan_resources(program, settings)
+        programs = list(parts.values())
+        memories = [m for each in programs for m in memory_maps(each, resources, settings.chip)]
+        lowering = _lowering(kernel, parts, settings)
         text = lowering.text()
     except RecursionError:
         raise kernel.error(
@@ -65,9 +62,20 @@ def compile_kernel(kernel: Kernel, arguments: Sequence[Any], settings: Settings)
         sites=tuple(lowering.sites),
         sync_start=any(op.instruction.waits_for_blocks for op in ops),
         cluster_parts=tuple(part.name if part else None for part in cores),
-        memories=tuple(m for each in programs for m in memory_maps(each, resources, settings.chip)),
+        memories=tuple(memories),
         captures=captures,
     )
+
+
+def _lowering(kernel: Kernel, parts: dict[int, ir.Program], settings: Settings) -> Lowering:
+    if kernel.is_simt:
+        return SimtLowering(parts[0], settings, _host_features())
+    parts = {place: with_checks(part, settings) for place, part in parts.items()}
+    for part in parts.values():
+        join_loops(part, _host_features())
+    if isinstance(kernel, Mix):
+        return cluster.ClusterLowering(parts, settings, _host_features())
+    return Lowering(parts[0], settings, _host_features())
 
 
 def _tensor_uses(programs: list[ir.Program], ops: list[ir.Op]) -> tuple[TensorUse, ...]:
@@ -169,13 +177,18 @@ def _back_end() -> object:
     return disk_cache.sources_digest(files), machine_code.toolchain()
 
 
+@functools.cache
+def _machine() -> llvm.TargetMachine:
+    return machine_code.target_machine(level=1)
+
+
 def _object_code(text: str) -> bytes:
     # The steps before this one take a millisecond or two, and always run. So the key is their
     # output, which no edit to a kernel, a helper, a constant or the compiler can slip past.
     name = disk_cache.key("kernel", text, _back_end())
     code = disk_cache.fetch(name)
     if code is None:
-        code = generate_code(text, machine_code.target_machine(level=1))
+        code = generate_code(text, _machine())
         disk_cache.store(name, code)
     return code
 

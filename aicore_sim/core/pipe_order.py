@@ -7,6 +7,7 @@ pipe's tick, and is *unfinished* for every pipe whose clock has not reached that
 from aicore_sim.core.blocks import NOWHERE, first_shared_byte, is_same, set_block, set_rows
 from aicore_sim.core.services import core_fail
 from aicore_sim.core.state import Core
+from aicore_sim.core.transfers import find_index
 from aicore_sim.hazard_abi import (
     CLOCK_LANES,
     FINDING,
@@ -271,15 +272,6 @@ def report_in_gm(
     tensor, values = core.tensors[slot_of(tag)], core.context.fault_values
     offset = address - tensor.address
     values[WHERE] = offset // tensor.peer_stride if tensor.peer_count else 0
-    rest, left = (offset - values[WHERE] * tensor.peer_stride >> shift) - tensor.origin, 0
-    for axis in range(tensor.rank):
-        values[INDEX + axis] = 0
-        left |= (tensor.shape[axis] > 1) << axis
-    while left:
-        widest = ceil_log2(left & -left)
-        for axis in range(tensor.rank):
-            if left >> axis & 1 and tensor.strides[axis] > tensor.strides[widest]:
-                widest = axis
-        values[INDEX + widest], rest = divmod(rest, tensor.strides[widest])
-        left &= ~(1 << widest)
+    element = offset - values[WHERE] * tensor.peer_stride >> shift
+    find_index(tensor, element, words_at(address_of(values) + 8 * INDEX))
     report(core, finding, tag, other_tag)

@@ -19,6 +19,7 @@ from aicore_sim.core import (  # noqa: F401  (for their exports)
     simt_launch,
     thread_atomics,
     thread_races,
+    transfers,
     unwritten,
 )
 from aicore_sim.core.access_log import begin_log, end_log

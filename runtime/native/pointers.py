@@ -201,6 +201,7 @@ def _define_numbers_at(item: Any) -> Any:
 
 
 bytes_at = _define_numbers_at(ctypes.c_uint8)
+uint16s_at = _define_numbers_at(ctypes.c_uint16)
 uint32s_at = _define_numbers_at(ctypes.c_uint32)
 words_at = _define_numbers_at(ctypes.c_int64)
 

@@ -173,3 +173,58 @@ def test_blocks_see_each_others_scalar_stores_after_sync_all(run):
 
     [x] = run(kernel, np.ones((6, 16), np.int32), blocks=6)
     assert x[:, 1].tolist() == [10, 11, 12, 13, 14, 9]
+
+
+def test_joined_loops_give_each_steps_own_result(run, module_from):
+    """Random chains, in which a result often takes the bytes of an earlier step's operand."""
+    rng = np.random.default_rng(0)
+    steps = {
+        "{} + {}": "{} + {}",
+        "{} * 3 - {}": "{} * 3 - {}",
+        "pl.select({0} < {1}, {1}, -{0})": "np.where({0} < {1}, {1}, -{0})",
+        "{} - pl.row_max({})": "{} - {}.max(1, keepdims=True)",
+        "pl.cast(pl.cast({}, 'i1', None, False), 'i') ^ {}": "{}.astype('i1').astype('i') ^ {}",
+        "{} * pl.load(x[2]) + {}.T": "{} * x[2] + {}.T",
+    }
+    x = rng.integers(-99, 99, (3, 24, 24), np.int32)
+    for _ in range(6):
+        lines, names = ["a, b, c = pl.load(x[0]), pl.load(x[1]), pl.load(x[2])"], {"np": np, "x": x}
+        names.update(zip("abc", x, strict=True))
+        for ours in rng.choice(list(steps), 14):
+            target, *operands = rng.choice(list("abc"), 3)
+            lines.append(f"{target} = {ours.format(*operands)}")
+            names[target] = eval(steps[ours].format(*operands), names)
+        body = "; ".join([*lines, "pl.store(x[0], a + b + c)"])
+        kernel = module_from(f"@pl.kernel\ndef kernel(x: pl.InOut):\n {body}").kernel
+        np.testing.assert_array_equal(run(kernel, x)[0][0], eval("a + b + c", names))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32, np.int64])
+def test_any_view_is_copied_marked_and_checked_exactly(device, dtype):
+    @pl.kernel
+    def copy(x: pl.In, out: pl.Out):
+        pl.store(out, pl.load(x, shape=(40, 40), valid=x.shape))
+
+    rng = np.random.default_rng(0)
+    numbers = rng.integers(1, 100, (40, 40), dtype)
+    given = device.tensor(numbers)
+
+    def any_view():
+        low, step = rng.integers(0, 12, 2), rng.choice([1, 1, 1, 2, 3], 2)
+        key = tuple(map(slice, low * rng.integers(2), low + rng.choice([1, 9, 17, 40], 2), step))
+        return (lambda x: x[key].T) if rng.random() < 0.3 else (lambda x: x[key])
+
+    for _ in range(60):
+        tensor, known = device.empty(numbers.shape, dtype), np.zeros_like(numbers)
+        for view in (any_view() for _ in range(5)):
+            device.submit(copy, view(given), view(tensor))
+            view(known)[...] = view(numbers)
+        view = any_view()
+        out = device.empty(view(known).shape, dtype)
+        device.submit(copy, view(tensor), out)
+        if view(known).all():
+            np.testing.assert_array_equal(out.numpy(), view(known))
+        else:
+            row, column = np.argwhere(view(known) == 0)[0]
+            with pytest.raises(RingsideError, match=rf"uninitialized.*`x\[{row}, {column}\]`"):
+                device.wait()

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from aicore_sim.compiler import ir, numerics
-from aicore_sim.compiler.broadcasting import divides_integers
+from aicore_sim.compiler.broadcasting import divides_integers, lanes_over
 from aicore_sim.compiler.element_types import BOOL, U8
 from aicore_sim.compiler.instructions.sorting import MOST_LISTS, RUN
-from aicore_sim.compiler.lowering import Lowering, lanes_for
+from aicore_sim.compiler.lowering import Lowering
 from aicore_sim.compiler.table import INSTRUCTIONS
 from aicore_sim.lang import Pipe
 
@@ -87,7 +87,7 @@ def spread(
         tiles = [folded(0, tile) for tile in tiles]
     else:
         tiles = [folded(0, folded(1, tile)) for tile in tiles]
-    lanes = _lanes(result, tiles)
+    lanes = lanes_over(result, tiles)
     with lowering.over(result.valid, lanes) as (row, column):
         values = (lowering.read(tile, row, column, lanes) for tile in tiles)
         lowering.write(result, row, column, functools.reduce(numerics.maximum, values))
@@ -107,7 +107,7 @@ def _by_groups(
     lowering: Lowering, tiles: list[ir.Tile], result: ir.Tile, taken: int, given: int
 ) -> None:
     code, width = lowering.code, lowering.reg(tiles[0].valid[1])
-    lanes = _lanes(result, tiles) if taken == given == 1 else 1
+    lanes = lanes_over(result, tiles) if taken == given == 1 else 1
     with lowering.over(result.valid, max(given, lanes)) as (row, first):
         start, highest = first / given * taken, code.variable(code.constant(0, U8, lanes))
         with code.loop(numerics.minimum(start + taken, width), start=start) as column:
@@ -119,14 +119,9 @@ def _by_groups(
             lowering.write(result, row, first + step, highest.get())
 
 
-def _lanes(result: ir.Tile, operands: Sequence[Any]) -> int:
-    wide = [x for x in operands if isinstance(x, ir.Tile) and x.shape[1] != 1]
-    return lanes_for([result, *wide], result.shape[1])
-
-
 def _select(lowering: Lowering, op: ir.Op, marks: dict[int, ir.Tile], result: ir.Tile) -> None:
     """What is not chosen has no say."""
-    lanes = _lanes(result, [op.operands[0], *marks.values()])
+    lanes = lanes_over(result, [op.operands[0], *marks.values()])
     with lowering.over(result.valid, lanes) as (row, column):
         of_mask, *choices = (
             lowering.read(marks.get(k, _ZERO), row, column, lanes) for k in range(3)
@@ -139,7 +134,7 @@ def _combine_masks(
     lowering: Lowering, op: ir.Op, marks: dict[int, ir.Tile], result: ir.Tile, decisive: bool
 ) -> None:
     """A written False decides `&` whatever the other side is, and a written True decides `|`."""
-    lanes = _lanes(result, [*op.operands, *marks.values()])
+    lanes = lanes_over(result, [*op.operands, *marks.values()])
     with lowering.over(result.valid, lanes) as (row, column):
         sides = [lowering.read(marks.get(k, _ZERO), row, column, lanes) for k in range(2)]
         first, second = (

@@ -15,6 +15,8 @@ from aicore_sim.compiler.broadcasting import (
     build,
     emit,
     entry,
+    lanes_of,
+    lower_elementwise,
     operand_type,
     variants,
 )
@@ -33,6 +35,7 @@ from aicore_sim.compiler.element_types import (
     EVERY_TYPE,
     F16,
     F32,
+    F64,
     FLOATS,
     I8,
     I16,
@@ -47,6 +50,7 @@ from aicore_sim.compiler.element_types import (
     promote,
 )
 from aicore_sim.compiler.llvm_text import Reg
+from aicore_sim.compiler.lowering import Lowering
 from aicore_sim.compiler.table import Form, Instruction, spelled
 
 _UNSATURATED_CASTS = {(F16, I8), (F16, U8), (F16, I16), (F32, I16), (I64, I32), (I32, I16)}
@@ -79,6 +83,24 @@ def _shift_tile(shift: Callable[[Reg, Any], Reg]) -> Callable[[Reg, Reg], Reg]:
 
 def relu(x: Reg) -> Reg:
     return numerics.maximum(x, x.like(0))
+
+
+def _lower_power(lowering: Lowering, op: ir.Op) -> Reg | None:
+    """A row's logarithms, and then its powers: the processor overlaps short loops far better."""
+    code, (base, exponent), result = lowering.code, op.operands, op.result
+    if not isinstance(base, ir.Tile) or base.shape[1] == 1:
+        return lower_elementwise(lowering, op)
+    lanes, saved = lanes_of(op), lowering.core_field("scratch")
+    rows, columns = map(lowering.reg, result.valid)
+    with code.loop(rows) as row:
+        with code.loop(columns, lanes) as column:
+            a = numerics.widen(lowering.read(base, row, column, lanes))
+            code.store(saved + column * F64.size, logarithms.log2_of_size(a))
+        with code.loop(columns, lanes) as column:
+            a, b = (lowering.read(x, row, column, lanes) for x in (base, exponent))
+            log2 = code.load(saved + column * F64.size, F64, lanes)
+            lowering.write(result, row, column, numerics.in_float32(logarithms.power, a, b, log2))
+    return None
 
 
 def _binary(usage: str, meaning: str) -> Form:
@@ -151,6 +173,7 @@ TPOW = arithmetic(
     FLOATS,
     logarithms.power,
     pl.power,
+    lower=_lower_power,
     long_in=FLOATS,
     form=_binary("pl.power(a, b)", "a to the power b"),
 )

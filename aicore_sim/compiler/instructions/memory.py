@@ -13,9 +13,7 @@ from aicore_sim.compiler.global_memory import Elements, update_atomically, wides
 from aicore_sim.compiler.instructions import views
 from aicore_sim.compiler.instructions.elementwise import ATOMIC_STEPS, TCVT
 from aicore_sim.compiler.instructions.movement import fill, pad_value
-from aicore_sim.compiler.instructions.operands import (
-    tensor_for,
-)
+from aicore_sim.compiler.instructions.operands import tensor_for
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, lanes_for
 from aicore_sim.compiler.table import Form, Instruction, spelled
@@ -34,7 +32,7 @@ def _lower_load(lowering: Lowering, op: ir.Op) -> None:
     if op in lowering.forwarding.loads:
         in_place = elements.strides[1].equals(1)
         with lowering.code.when(~in_place):
-            elements.copy_strided(*home, to_chip=True)
+            elements.copy_by_core(*home, to_chip=True)
         lowering.forwarded[op.result.storage] = elements.rows_if(in_place, home)
     else:
         elements.copy(*home, to_chip=True)
@@ -69,7 +67,7 @@ def _compute_into_gm(lowering: Lowering, store: ir.Op, elements: Elements) -> No
     lowering.forwarded[result.storage] = elements.rows_if(direct, home)
     producer.instruction.lower(lowering, producer)
     with lowering.code.when(~direct):
-        elements.copy(*home, to_chip=False)
+        elements.copy_by_core(*home, to_chip=False)
 
 
 def _clear_of(lowering: Lowering, tile: ir.Tile, target: Elements) -> tuple[Reg, Reg]:
@@ -141,12 +139,12 @@ def _lower_scalar_load(lowering: Lowering, op: ir.Op) -> Reg:
     element = Elements(lowering, op)
     element.log()
     element.check_written()
-    return element.load_cached()
+    return element.load_scalar()
 
 
 def _lower_scalar_store(lowering: Lowering, op: ir.Op) -> None:
     element = Elements(lowering, op)
-    element.store_cached(lowering.reg(op.operands[1]))
+    element.store_scalar(lowering.reg(op.operands[1]))
     element.log(lowering.reg(op.operands[1]))
     element.mark_written()
 

@@ -13,7 +13,7 @@ from aicore_sim.compiler.instructions.operands import (
     require_all_valid,
     tiles_for,
 )
-from aicore_sim.compiler.lowering import Lowering, lanes_for
+from aicore_sim.compiler.lowering import VECTOR_BYTES, Lowering, lanes_for
 from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 
@@ -74,7 +74,8 @@ def _lower_reshape(lowering: Lowering, op: ir.Op) -> None:
 
 def _lower_thin_out(lowering: Lowering, op: ir.Op) -> None:
     (source,), (period, phase) = op.operands, op.options["pattern"]
-    lanes = max(lanes_for([source], source.shape[1]), period)
+    most = 2 * VECTOR_BYTES // source.dtype.size  # a shuffle takes two vectors
+    lanes = max(lanes_for([source], source.shape[1], most), period)
     with lowering.over(op.result.valid, lanes // period) as (row, column):
         values = lowering.read(source, row, column * period, lanes)
         kept = values.shuffle(range(phase, lanes, period)) if period > 1 else values

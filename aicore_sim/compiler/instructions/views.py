@@ -139,7 +139,8 @@ def check_in_tensor(b: Builder, view: ir.View, remedy: str = "Check the index.")
 
 def _unless_empty(b: Builder, condition: Any, counts: list[ir.Index]) -> Any:
     for count in counts:
-        is_empty = b.apply(operator.eq, count, 0)
+        # Never negative. LLVM pairs `== 0` with `count - 1`, and starts a pass again for each.
+        is_empty = b.apply(operator.le, count, 0)
         if is_empty is not False and condition is not True:
             condition = b.apply(operator.or_, condition, is_empty)
     return condition
