@@ -10,6 +10,6 @@ rivals, races           the accesses that could race within a block, and the cal
 the others              the instructions
 """
 
-from aicore_sim.compiler.simt import maths, memory, threads, warps
+from aicore_sim.compiler.simt import arrays, atomics, maths, memory, threads, warps
 
-__all__ = ["maths", "memory", "threads", "warps"]
+__all__ = ["arrays", "atomics", "maths", "memory", "threads", "warps"]

@@ -250,7 +250,7 @@ class SimtLowering(Lowering):
     def marks_of(self, array: Array, address: Reg) -> Reg:
         """The address of a byte for each element, which says whether it has been written."""
         if array.space == "shared":
-            return address - self.core_field("ub") + self.core_field("scratch")
+            return address - self.core_field("ub") + self.core_field("scratch") + abi.MARGIN_BYTES
         return address + self.lanes * self.settings.simt_stack_size
 
     # Lanes
@@ -270,6 +270,12 @@ class SimtLowering(Lowering):
     def active_where(self, condition: Reg) -> Reg:
         """The bits of the active lanes in which it holds."""
         return condition.spread(self.lanes).view(self.mask_type) & self.mask.get()
+
+    def store_active(self, address: Reg, value: Reg) -> None:
+        """It stores the other lanes' bytes again, so no other core may have them."""
+        value = value.to(U8) if value.dtype is BOOL else value
+        others = self.code.load(address, value.dtype, self.lanes)
+        self.code.store(address, self.active().select(value, others))
 
     def lowest(self, bits: Reg) -> Reg:
         return count_zeros(bits, "cttz").to(I64)

@@ -92,17 +92,24 @@ def _lower_shuffle(lowering: SimtLowering, op: ir.Op) -> Reg:
         source = lane + step if function is pl.shfl_down else lane ^ step
         source = (source < group + width).select(source, lane)
     garbage = code.constant(_GARBAGE, UNSIGNED[value.dtype.bits]).view(value.dtype)
-    size = value.dtype.size
-    values = code.stack_space(3 * lanes * size) + lanes * size  # with room to shift either way
-    code.store(values, lowering.active().select(value, garbage))
+    offered = lowering.active().select(value, garbage)
+    if function is pl.shfl_xor and step.lanes == 1:
+        for bit in (1 << n for n in range(lanes.bit_length() - 1)):
+            swapped = offered.shuffle([own ^ bit for own in range(lanes)])
+            offered = (step & bit).differs(0).select(swapped, offered)
+        return source.equals(lane).select(value, offered)
+    values = code.stack_space(3 * lanes * value.dtype.size)  # with room to shift either way
+
+    def at(lane: Reg) -> Reg:
+        return values + (lane.to(I64) + lanes) * value.dtype.size
+
+    code.store(at(code.constant(0)), offered)
     if function in (pl.shfl_up, pl.shfl_down) and step.lanes == 1:
-        shift = (-step if function is pl.shfl_up else step).to(I64)
-        return source.equals(lane).select(
-            value, code.load(values + shift * size, value.dtype, lanes)
-        )
-    return lowering.lane_by_lane(
-        value.dtype, lambda _, own: code.load(values + own.to(I64) * size, value.dtype), source
-    )
+        shifted = code.load(at(-step if function is pl.shfl_up else step), value.dtype, lanes)
+        return source.equals(lane).select(value, shifted)
+    if function is pl.shfl and step.lanes == 1 and op.operands[2] == lanes:
+        return code.load(at(amount & lanes - 1), value.dtype)
+    return lowering.lane_by_lane(value.dtype, lambda _, n: code.load(at(n), value.dtype), source)
 
 
 # How each combines two values, and the integer and the float that change nothing.
