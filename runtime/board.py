@@ -55,6 +55,7 @@ FAILURE_SLOTS = 2 * MAX_TASK_WINDOW
 RING_BYTES_PER_TASK = 256
 TOKEN_SLOTS = 1024
 REPORT_SLOTS = 4 * TOKEN_SLOTS  # a token is reported at most twice, and held cores add a few
+RING_AHEAD = 16  # slots, at which each side asks for the cache lines that the other had last
 # How much estimated work may wait in a worker's ring: enough to cover the AICPU's time to wake.
 QUEUE_NS = 500_000
 # A block shorter than this costs more to spread over workers than to run, so it adds no load.
@@ -378,7 +379,7 @@ class Board(Record):
     run_count: Annotated[Shared, OWN_LINE]  # those past the limit too
     # The host's side of the submission ring.
     submitted: Annotated[Shared, OWN_LINE]
-    host_cpu: Annotated[Shared, OWN_LINE]  # while it submits a stream of tasks; see `placement`
+    host_cpu: Annotated[Shared, OWN_LINE]  # while it is busy submitting; see `aicpu.placement`
     wake_host_at: Annotated[Shared, OWN_LINE]  # a value of `retired`, or NEVER
     # The AICPU's side. Tasks retire in order, so every task below `retired` is over.
     retired: Annotated[Shared, OWN_LINE]

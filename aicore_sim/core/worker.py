@@ -38,6 +38,7 @@ from runtime.board import (
     QUEUE_NS,
     REPORT_SLOTS,
     RESERVED,
+    RING_AHEAD,
     SUSPENDED,
     TOKEN_SLOTS,
     Board,
@@ -45,7 +46,6 @@ from runtime.board import (
     Token,
 )
 from runtime.native.functions import export, native
-from runtime.native.placement import avoid_the_host
 from runtime.native.pointers import NULL, address_of, at, field_address, size_of, words_at
 from runtime.native.system import (
     allocate,
@@ -54,6 +54,8 @@ from runtime.native.system import (
     cpu_ns,
     getpid,
     memset,
+    prefetch,
+    prefetch_to_read,
     process_word,
     reserve_pages,
     wall_ns,
@@ -93,8 +95,6 @@ def worker_main(board: Board, index: int, entries: Array[I64], load: int) -> Non
     found_work(patience)
     while True:
         busy = _take_tokens(worker)
-        if busy and not link.tokens[(worker.taken - 1) % TOKEN_SLOTS].charge_ns:
-            avoid_the_host(board, patience)
         busy |= _resume_cores(worker)
         if worker.has_arrivals:
             count_arrivals(worker)
@@ -113,6 +113,9 @@ def _take_tokens(worker: Worker) -> bool:
     unannounced_ns = -1  # the estimated work since the first report that has not been rung for
     while worker.taken != issued:
         token = link.tokens[worker.taken % TOKEN_SLOTS]
+        if worker.taken + RING_AHEAD < issued:
+            prefetch_to_read(address_of(link.tokens[(worker.taken + RING_AHEAD) % TOKEN_SLOTS]))
+            prefetch(address_of(link.reports[(worker.reported + RING_AHEAD) % REPORT_SLOTS]))
         if token.epoch == worker.epoch or token.epoch == RESERVED:
             # Ringing costs a fence, and often a wake-up, so a run of short blocks rings once.
             if unannounced_ns >= 0:

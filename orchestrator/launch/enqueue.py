@@ -31,15 +31,22 @@ from runtime.board import (
 )
 from runtime.limits import MAX_BLOCKS, MAX_THREADS
 from runtime.native.functions import export, native
-from runtime.native.placement import STREAM_TASKS, sched_getcpu
 from runtime.native.pointers import address_of, at, field_address, on_stack, words_at
 from runtime.native.submissions import after_of, scalars_of, shape_of, tensors_of
-from runtime.native.system import atomic_min, float32_bits, full_fence, prefetch, process_word
+from runtime.native.system import (
+    atomic_min,
+    float32_bits,
+    full_fence,
+    prefetch,
+    process_word,
+    sched_getcpu,
+)
 from runtime.native.waiting import SPIN_NS, Patience, rest, ring, wake_workers
 from runtime.records import CACHE_LINE, I32, I64, Array, Record, Shared, record
 
 _EQUAL = 2  # Py_EQ
 _AHEAD_BYTES = 512
+_STREAM_TASKS = 256  # the host says on which CPU it is this often
 
 
 @record
@@ -351,7 +358,7 @@ def _publish(state: LaunchState, submission: Submission) -> int:
         state.board.submitted = state.submitted
         for ahead in range(0, submission.size, CACHE_LINE):  # or the bell's fence waits for them
             prefetch(state.ring + (state.submitted_bytes + _AHEAD_BYTES + ahead & state.ring_mask))
-        if state.submitted % STREAM_TASKS == 0:
+        if state.submitted % _STREAM_TASKS == 0:
             state.board.host_cpu = sched_getcpu()
     number = py.PyLong_FromLongLong(state.serial << TASK_ID_BITS | task)
     handle = py.PyObject_CallOneArg(state.task_type, number)

@@ -5,9 +5,18 @@ from runtime.aicpu.cores import count_idle, first_idle, hold_core
 from runtime.aicpu.graph import count_behind, leave_queue
 from runtime.aicpu.state import Aicpu, Node, Worker, give_back
 from runtime.aicpu.watching import open_watch
-from runtime.board import CHEAP_NS, CORES_PER_CLUSTER, MIX, QUEUE_NS, RESERVED, TOKEN_SLOTS
+from runtime.board import (
+    CHEAP_NS,
+    CORES_PER_CLUSTER,
+    MIX,
+    QUEUE_NS,
+    RESERVED,
+    RING_AHEAD,
+    TOKEN_SLOTS,
+)
 from runtime.native.functions import native
 from runtime.native.pointers import NULL, address_of
+from runtime.native.system import prefetch
 from runtime.native.waiting import ring
 
 _EVERY_QUEUE = 0b111
@@ -183,6 +192,7 @@ def _write_token(
     worker: Worker, node: Node, block: int, core: int, epoch: int, charge: int
 ) -> None:
     token = worker.link.tokens[worker.issued % TOKEN_SLOTS]
+    prefetch(address_of(worker.link.tokens[(worker.issued + RING_AHEAD) % TOKEN_SLOTS]))
     token.submission, token.block, token.core = node.submission, block, core
     token.node, token.epoch, token.charge_ns = address_of(node), epoch, charge
     token.task, token.watch = node.task, node.watch

@@ -6,17 +6,17 @@ from runtime.aicpu.completion import advance, retire
 from runtime.aicpu.cores import find_open_cores
 from runtime.aicpu.dispatch import dispatch
 from runtime.aicpu.ordering import admit
+from runtime.aicpu.placement import make_way_for_host
 from runtime.aicpu.proofs import conclude, prove
 from runtime.aicpu.reports import hear_from
 from runtime.aicpu.snapshots import take_snapshot
-from runtime.aicpu.state import Aicpu, Bucket, Grids, Node, Proof, WideMarks
+from runtime.aicpu.state import Aicpu, Bucket, Grids, Node, Proof, WideMarks, Worker
 from runtime.aicpu.watching import start_watching
-from runtime.board import NO_CPU, Board, Submission
+from runtime.board import NEVER, NO_CPU, Board, Submission
 from runtime.limits import MAX_BUFFERS
 from runtime.native.functions import export, native
-from runtime.native.placement import avoid_the_host
 from runtime.native.pointers import address_of, array_at, at, size_of
-from runtime.native.system import allocate, ceil_log2, reserve_pages, wall_ns
+from runtime.native.system import allocate, ceil_log2, prefetch_to_read, reserve_pages, wall_ns
 from runtime.native.waiting import (
     LONG_SLEEP_NS,
     SPIN_NS,
@@ -26,8 +26,11 @@ from runtime.native.waiting import (
     ring,
     worker_bell,
 )
+from runtime.records import CACHE_LINE
 
 _GATHER_NS = 20_000
+_LEAST_BACKLOG, _SHORTEST_BLOCK_NS = 16, 20
+_AHEAD_LINES = 8
 _BATCH = 256  # submissions accepted before the workers are looked after again
 
 
@@ -36,11 +39,12 @@ def aicpu_main(board: Board) -> None:
     cpu = _start(board)
     patience = at(Patience, allocate(size_of(Patience)))
     while True:
-        busy = False
+        # Each look takes a cache line from its writer, so streams of news are left to gather.
+        busy, now = False, NEVER if patience.ticket else wall_ns()  # but not before sleep
         for index in range(board.workers):
-            busy |= hear_from(cpu, cpu.workers[index])
-        for _ in range(_new_submissions(cpu, patience)):
-            _accept(cpu)
+            busy |= _hear_if_due(cpu, cpu.workers[index], now)
+        for left in range(_new_submissions(cpu, now), 0, -1):
+            _accept(cpu, left)
             busy = True
         if cpu.proof.holds and board.manual_until == cpu.accepted:
             conclude(cpu, cpu.tasks, cpu.accepted)
@@ -52,7 +56,7 @@ def aicpu_main(board: Board) -> None:
             board.snapshot_wanted = 0
         if busy:
             found_work(patience)
-            avoid_the_host(board, patience)
+            make_way_for_host(cpu)
         else:
             rest(patience, board.aicpu_bell, _spin_ns(cpu), LONG_SLEEP_NS)
 
@@ -95,22 +99,35 @@ def _start(board: Board) -> Aicpu:
 
 
 @native
-def _new_submissions(cpu: Aicpu, patience: Patience) -> int:
-    """Each look takes a cache line from the host, so a stream of tasks is left to gather."""
-    board = cpu.board
-    if board.host_cpu != NO_CPU and not patience.ticket:  # the last look before sleep is a must
-        if wall_ns() < cpu.next_look_ns:
-            return 0
-        if board.submitted - cpu.accepted < _BATCH:
-            cpu.next_look_ns = wall_ns() + _GATHER_NS
-    return min(board.submitted - cpu.accepted, _BATCH)
+def _hear_if_due(cpu: Aicpu, worker: Worker, now: int) -> bool:
+    if now < worker.next_look_ns:
+        return False
+    news = hear_from(cpu, worker)
+    backlog = worker.issued - worker.taken
+    if now != NEVER and backlog >= _LEAST_BACKLOG:
+        worker.next_look_ns = now + min(backlog * _SHORTEST_BLOCK_NS, _GATHER_NS)
+    return news
 
 
 @native
-def _accept(cpu: Aicpu) -> None:
+def _new_submissions(cpu: Aicpu, now: int) -> int:
+    is_streaming = cpu.board.host_cpu != NO_CPU and now != NEVER
+    if is_streaming and now < cpu.next_look_ns:
+        return 0
+    count = cpu.board.submitted - cpu.accepted
+    if is_streaming and count < _BATCH:
+        cpu.next_look_ns = now + _GATHER_NS
+    return min(count, _BATCH)
+
+
+@native
+def _accept(cpu: Aicpu, left: int) -> None:
     board = cpu.board
     position = cpu.accepted_bytes & (board.ring_bytes - 1)
     submission = at(Submission, address_of(board.ring) + position)
+    if left > _AHEAD_LINES:  # further on, the host is still writing
+        for line in range(submission.size // CACHE_LINE):
+            prefetch_to_read(address_of(submission) + (_AHEAD_LINES + line) * CACHE_LINE)
     node = admit(cpu, cpu.tasks, submission)
     cpu.accepted += 1
     cpu.accepted_bytes += submission.size

@@ -18,6 +18,7 @@ from runtime.board import (
     FINISHED,
     NOT_WAITING,
     REPORT_SLOTS,
+    RING_AHEAD,
     SUSPENDED,
     TIMED_OUT,
     TOKEN_SLOTS,
@@ -25,7 +26,7 @@ from runtime.board import (
 )
 from runtime.native.functions import native
 from runtime.native.pointers import address_of, at, field_address, size_of
-from runtime.native.system import atomic_min
+from runtime.native.system import atomic_min, prefetch_to_read
 from runtime.native.waiting import ring, wake_workers
 
 
@@ -39,6 +40,8 @@ def hear_from(cpu: Aicpu, worker: Worker) -> bool:
     reported = link.reported
     news = worker.reports_read != reported
     while worker.reports_read != reported:
+        ahead = min(worker.reports_read + RING_AHEAD, reported - 1)
+        prefetch_to_read(address_of(link.reports[ahead % REPORT_SLOTS]))
         _read_report(cpu, worker, link.reports[worker.reports_read % REPORT_SLOTS])
         worker.reports_read += 1
     if deaths != link.recoveries:

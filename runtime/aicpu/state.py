@@ -227,6 +227,7 @@ class Worker(Record):
     taken: I64  # `link.taken`, read before the reports were: no unread recall needs these slots
     heard: I64  # tokens below this have been reported, or are void
     reports_read: I64
+    next_look_ns: I64
     load_ns: I64
     held_cores: I64
     followers: Annotated[Queue, Inline()]
@@ -330,6 +331,7 @@ class Aicpu(Record):
     accepted_bytes: I64
     retired_bytes: I64
     next_look_ns: I64
+    next_move_ns: I64
     tasks: Annotated[Sequence, Inline()]
     inferring: Graph  # the recording whose edges are being found, if any
     recording_grids: Array[Grids]  # its tensormap

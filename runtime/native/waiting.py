@@ -40,7 +40,6 @@ _CROWDED_BACKOFF = 4
 class Patience(Record):
     spin_until: I64  # 0 while there is work
     crowded_until: I64
-    stays_until: I64  # on its CPU; see `placement`
     ticket: I64  # the bell's value when it was armed, or 0
 
 
