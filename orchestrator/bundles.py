@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from aicore_sim.bundles.forms import forms
+from aicore_sim.bundles.kernels import Operation
 from aicore_sim.bundles.registers import Registers, TileRegister, bytes_for
 from aicore_sim.bundles.syntax import (
     ALL_PES,
@@ -16,7 +17,7 @@ from aicore_sim.bundles.syntax import (
     Scalar,
     power_of_two_from,
 )
-from aicore_sim.bundles.transfers import Transfer
+from aicore_sim.bundles.transfers import IndexedTransfer
 from aicore_sim.bundles.validator import Step, validate
 from orchestrator.device import Device
 from runtime.errors import TaskError, invalid_args
@@ -86,32 +87,48 @@ class BundleMachine:
         """Validate all of the text, and then run it. On any error, nothing has changed."""
         registers = self._registers.fork()
         steps = validate(text, file, registers, self._device.settings)
-        stored = {step.work.array for step in steps if type(step.work) is Transfer and step.sources}
+        stored = {x.work.array for x in steps if not x.result and not isinstance(x.work, Operation)}
         registers.arrays.update((name, registers.arrays[name].copy()) for name in stored)
         for step in steps:
-            if not isinstance(step.work, Transfer):
-                self._compute(step)
+            if isinstance(step.work, Operation):
+                self._compute(step, step.work)
+            elif isinstance(step.work, IndexedTransfer):
+                _move_indexed(step, step.work, registers.arrays)
             elif step.result:
                 step.result.values = step.work.view(registers.arrays).copy()
             else:
                 step.work.view(registers.arrays)[...] = step.sources[0].values
         self._registers = registers
 
-    def _compute(self, step: Step) -> None:
-        assert step.result and not isinstance(step.work, Transfer)
+    def _compute(self, step: Step, operation: Operation) -> None:
+        assert step.result
         device, operands = self._device, [*(tile.values for tile in step.sources), *step.scalars]
         out = device.empty(step.result.valid, step.result.dtype)
-        device.submit(step.work.kernel(), *(device.tensor(np.asarray(x)) for x in operands), out)
+        device.submit(operation.kernel(), *(device.tensor(np.asarray(x)) for x in operands), out)
         try:
             step.result.values = out.numpy()
         except TaskError as error:
             if error.kind not in ("divide-by-zero", "out-of-bounds"):
                 raise
-            rule = error.message.splitlines()[0].partition(": ")[2]
-            legal_form = forms()[step.bundle.operation].template()
-            raise BundleError(
-                "TileLegality", step.bundle.line_of("BSTART"), rule, legal_form
-            ) from None
+            raise _illegal(step, error.message.splitlines()[0].partition(": ")[2]) from None
+
+
+def _move_indexed(step: Step, transfer: IndexedTransfer, arrays: dict[str, np.ndarray]) -> None:
+    try:
+        places = transfer.places(arrays, np.asarray(step.sources[-1].values)).ravel()
+    except ValueError as error:
+        raise _illegal(step, str(error)) from None
+    if step.result:
+        step.result.values = transfer.elements(arrays)[places].reshape(step.result.valid)
+    else:  # numpy does not promise which of two values for one place stays
+        distinct, latest = np.unique(places[::-1], return_index=True)
+        values = np.asarray(step.sources[0].values).ravel()[::-1]
+        transfer.elements(arrays)[distinct] = values[latest]
+
+
+def _illegal(step: Step, rule: str) -> BundleError:
+    legal_form = forms()[step.bundle.operation].template()
+    return BundleError("TileLegality", step.bundle.line_of("BSTART"), rule, legal_form)
 
 
 def _packed_copy(array: ArrayLike) -> np.ndarray:

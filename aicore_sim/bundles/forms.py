@@ -10,10 +10,11 @@ from aicore_sim.compiler.table import INSTRUCTIONS, Instruction
 Extent = TypeVar("Extent")
 
 # Each name that a tile can have, with its valid rows and columns: those of the header (M rows, N
-# columns, and a product's depth K), or 1. None stands for any shape.
+# columns, a product's depth K, and its groups G), or 1. None stands for any shape.
 TILES: dict[str, str | None] = {
     **dict.fromkeys(("a", "b", "c", "d", "mask", "index", "acc"), "MN"),
     **{"column": "M1", "row": "1N", "bias": "1N", "left": "MK", "right": "KN", "part": None},
+    **{"left_scale": "MG", "right_scale": "GN"},
 }
 # Each name that a scalar can have, with its type. None stands for the header's.
 SCALARS = {"s": None, "scale": "FP32", "offset": "FP32", "m": "S64", "n": "S64"}
@@ -23,17 +24,14 @@ _NAME = re.compile(r"(?<![\w.])[a-z_]+(?![\w.=(])")
 # The specification has these too.
 NOT_SIMULATED = (
     "GMOV",
-    "MGATHER",
     "MGATHER_CAS",
     "MGATHER_MASK",
-    "MSCATTER",
     "MSCATTER_MASK",
     "THISTOGRAM",
     "TSORT",
-    "TMATMUL_MX",
-    "TGEMV_MX",
 )
-MOVES_BITS = ("TLOAD", "TSTORE", "TPREFETCH", "TSEL", "TSELS", "TEXPANDS", "TMOV")
+INDEXED = ("MGATHER", "MSCATTER")
+MOVES_BITS = (*INDEXED, "TLOAD", "TSTORE", "TPREFETCH", "TSEL", "TSELS", "TEXPANDS", "TMOV")
 
 
 class BundleForm:
@@ -49,20 +47,20 @@ class BundleForm:
         self.operands = [name for name in names if name in TILES or name in SCALARS]
         self.sources = [name for name in names if name in TILES]
         self.scalars = [name for name in names if name in SCALARS]
-        self.has_result = not self.is_memory or self.name == "TLOAD"
+        self.has_result = not self.is_memory or instruction.gm == "read"
         self.attributes = {
             _ATTRIBUTES[name] for name in names if name in _ATTRIBUTES and self.sources
         }
         self.attributes |= {"pad"} if self.has_result else set()
         if self.is_memory:
-            self.scalars = ["address", "stride"]
+            self.scalars = ["address"] if self.name in INDEXED else ["address", "stride"]
         elif self.is_matrix:
             self.attributes.add("type")  # of the right operand
         elif self.name.startswith("TCMP"):
             self.attributes.add("compare")
 
     def shape_of(self, name: str, extents: dict[str, Extent]) -> tuple[Extent | int, ...] | None:
-        """The valid region that a source must have, given M, N and K."""
+        """The valid region that a source must have, given M, N, K and G."""
         is_free = name == "a" and (self.has_shape or self.name == "TGATHER")
         letters = None if is_free or self.is_partial else TILES[name]
         return None if letters is None else tuple(extents.get(letter, 1) for letter in letters)

@@ -151,6 +151,8 @@ class _Printer:
         return [(name, sum(map(math.prod, zip(first, strides, strict=True)))), down or 0]
 
     def _compute(self, form: BundleForm, op: ir.Op) -> TileRegister:
+        if len(op.operands) != len(form.operands):
+            raise _NoForm(f"Ringside knows none for it with {len(op.operands)} operands")
         result, given = op.result, dict(zip(form.operands, op.operands, strict=True))
         is_elementwise = op.instruction.compute is not None
         # The tile whose valid region the header gives.
@@ -164,6 +166,10 @@ class _Printer:
         extents = {"M": measured.valid[0], "N": measured.valid[1]}
         if form.is_matrix:
             extents["K"] = given["left"].valid[1]
+        if "left_scale" in given:
+            if not _same([extents["K"]], [given["left"].shape[1]]):
+                raise _NoForm("its left operand is valid only in part")
+            extents["G"] = given["left_scale"].shape[1]
         sources = [self._operand(form, name, given[name], extents, result) for name in form.sources]
         scalars = [given[name] for name in form.scalars]
         if any(isinstance(x, ir.Tile) for x in scalars):

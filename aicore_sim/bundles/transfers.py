@@ -30,18 +30,36 @@ class Transfer(NamedTuple):
         return np.ndarray(self.shape, self.dtype, raw, self.offset, strides)
 
 
-def plan_transfer(
-    registers: Registers,
-    address: Scalar,
-    stride: Scalar,
-    shape: tuple[int, int],
-    dtype: np.dtype,
-    stores: bool,
-) -> Transfer:
-    """Raises ValueError with the rule that is broken. A store creates or grows an output."""
+class IndexedTransfer(NamedTuple):
+    """A gather or a scatter, whose places are only known once its tile of displacements is."""
+
+    array: str
+    offset: int
+    dtype: np.dtype
+
+    def elements(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        return arrays[self.array].reshape(-1).view(self.dtype)
+
+    def places(self, arrays: dict[str, np.ndarray], displacements: np.ndarray) -> np.ndarray:
+        """Among `elements`. Raises ValueError with the rule that is broken."""
+        size, room = self.dtype.itemsize, arrays[self.array].nbytes
+        exact = displacements.astype(object) + self.offset
+        wrong = (exact < 0) | (exact >= room) | (exact % size != 0)
+        for row, column in np.argwhere(wrong):
+            raise ValueError(
+                f"the displacement at [{row}, {column}] leads to byte {exact[row, column]:,} of "
+                f"`{self.array}`, which must be a multiple of {size} below {room:,}."
+            )
+        return exact.astype(np.intp) // size
+
+
+def _array_at(
+    registers: Registers, address: Scalar, dtype: np.dtype, stores: bool
+) -> np.ndarray | None:
+    """None for an output that no store has made yet."""
     if not isinstance(address, Address):
         raise ValueError("B.IOR's first register must hold an array's address, and holds a number.")
-    name, size = address.array, dtype.itemsize
+    name = address.array
     array, grows = registers.arrays.get(name), stores and name in registers.outputs
     if array is None and not grows:
         raise ValueError(
@@ -51,9 +69,36 @@ def plan_transfer(
     if (
         array is not None
         and array.dtype != dtype
-        and (array.itemsize != size or array.dtype.kind not in "uVb")
+        and (array.itemsize != dtype.itemsize or array.dtype.kind not in "uVb")
     ):
         raise ValueError(f"the array `{name}` is {array.dtype}, and the header says {dtype}.")
+    return array
+
+
+def plan_indexed(
+    registers: Registers, address: Scalar, dtype: np.dtype, stores: bool
+) -> IndexedTransfer:
+    """Raises ValueError with the rule that is broken."""
+    array = _array_at(registers, address, dtype, stores)
+    assert isinstance(address, Address)
+    if array is None:
+        raise ValueError(f"a scatter cannot make `{address.array}`. Give it a start with --load.")
+    return IndexedTransfer(*address, dtype)
+
+
+def plan_transfer(
+    registers: Registers,
+    address: Scalar,
+    stride: Scalar,
+    shape: tuple[int, int],
+    dtype: np.dtype,
+    stores: bool,
+) -> Transfer:
+    """Raises ValueError with the rule that is broken. A store creates or grows an output."""
+    array = _array_at(registers, address, dtype, stores)
+    assert isinstance(address, Address)
+    name, size = address.array, dtype.itemsize
+    grows = stores and name in registers.outputs
     row_bytes = shape[1] * size
     if stride == 0:
         stride = array.shape[-1] * size if array is not None and array.ndim > 1 else row_bytes

@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from aicore_sim.bundles.forms import MOVES_BITS, NOT_SIMULATED, SCALARS, BundleForm, forms
+from aicore_sim.bundles.forms import INDEXED, MOVES_BITS, NOT_SIMULATED, SCALARS, BundleForm, forms
 from aicore_sim.bundles.kernels import Operation, result_of
 from aicore_sim.bundles.parser import parse
 from aicore_sim.bundles.registers import Registers, TileRegister, bytes_for
@@ -31,18 +31,21 @@ from aicore_sim.bundles.syntax import (
     bindings_for,
     power_of_two_from,
 )
-from aicore_sim.bundles.transfers import Transfer, plan_transfer
+from aicore_sim.bundles.transfers import IndexedTransfer, Transfer, plan_indexed, plan_transfer
 from aicore_sim.compiled import TensorSpec
+from aicore_sim.compiler.instructions.matrix import MX_GROUP
 from runtime.dtypes import as_dtype
 from runtime.errors import CompileError
 from runtime.settings import Settings
+
+_DISPLACEMENTS = ("S32", "U32", "S64", "U64")
 
 
 class Step(NamedTuple):
     """A legal bundle. Its work reads the sources, then the scalars, and gives the result."""
 
     bundle: Bundle
-    work: Operation | Transfer
+    work: Operation | Transfer | IndexedTransfer
     sources: list[TileRegister]
     scalars: list[np.ndarray]
     result: TileRegister | None
@@ -114,7 +117,9 @@ class _Validation:
             return []
         if self.form.is_memory:
             transfer = self._transfer(shape)
-            loaded = None if sources else self._allocate(self.bundle.type, shape, physical_columns)
+            if not self.form.has_result:
+                return [Step(self.bundle, transfer, sources, [], None)]
+            loaded = self._allocate(self.bundle.type, shape, physical_columns)
             return [Step(self.bundle, transfer, sources, [], loaded)]
         operation, scalars = self._operation(sources, shape)
         type_name, valid = self._result(operation, shape)
@@ -181,7 +186,7 @@ class _Validation:
         return self.registers.scalars[register]
 
     def _dimensions(self) -> tuple[dict[str, int], int]:
-        """M, N and K, and the physical columns."""
+        """M, N, K and G, and the physical columns."""
         found = {}
         for k, (register, number) in self.bundle.dimensions.items():
             value = self._scalar(register, f"LB{k}")
@@ -194,7 +199,8 @@ class _Validation:
             if k not in found:
                 self.refuse("BSTART", f"{self.name} needs a B.DIM for LB{k}.")
         if self.form.is_matrix:
-            return {"M": found[0], "N": found[1], "K": found[2]}, power_of_two_from(found[1])
+            extents = {"M": found[0], "N": found[1], "K": found[2], "G": -(-found[2] // MX_GROUP)}
+            return extents, power_of_two_from(found[1])
         physical = found.get(2, found[0])
         if physical < found[0] or physical != power_of_two_from(physical):
             rule = (
@@ -225,11 +231,7 @@ class _Validation:
                 "predicate. Make one with TCMP or TCMPS."
             )
             self.refuse(line, rule)
-        wanted = (
-            self.attributes.get("type", self.bundle.type) if role == "right" else self.bundle.type
-        )
-        if role not in ("mask", "index", "acc", "bias") and tile.type != wanted:
-            self.refuse(line, f"{name} is {tile}, and the header says {wanted}.")
+        self._check_source_type(role, name, line, tile)
         shape = self.form.shape_of(role, extents)
         if self.form.is_partial and not all(map(int.__le__, tile.valid, extents.values())):
             shape = tuple(extents.values())
@@ -243,17 +245,33 @@ class _Validation:
             self.refuse(line, "the true and false sources must have one size, and so one shape.")
         return tile
 
+    def _check_source_type(self, role: str, name: str, line: Line, tile: TileRegister) -> None:
+        """The compiler checks the types that this leaves open."""
+        if role == "index" and self.name in INDEXED and tile.type not in _DISPLACEMENTS:
+            self.refuse(
+                line, f"{name} is {tile}, and displacements are {', '.join(_DISPLACEMENTS)}."
+            )
+        if role.endswith("_scale") and tile.type not in ("E8M0", "U8"):
+            self.refuse(line, f"{name} is {tile}, and scales are E8M0, or its bits as U8.")
+        wanted = (
+            self.attributes.get("type", self.bundle.type) if role == "right" else self.bundle.type
+        )
+        is_free = role in ("mask", "index", "acc", "bias", "left_scale", "right_scale")
+        if not is_free and tile.type != wanted:
+            self.refuse(line, f"{name} is {tile}, and the header says {wanted}.")
+
     def _registers_read(self) -> list[Scalar]:
         """An omitted register is zero."""
         names = (self.bundle.scalars or ("zero",) * 3)[: len(self.form.scalars)]
         return [self._scalar(register, "B.IOR") for register in names]
 
-    def _transfer(self, shape: tuple[int, int]) -> Transfer:
-        (address, stride), dtype = self._registers_read(), as_dtype(STORED_AS[self.bundle.type])
+    def _transfer(self, shape: tuple[int, int]) -> Transfer | IndexedTransfer:
+        given, dtype = self._registers_read(), as_dtype(STORED_AS[self.bundle.type])
+        stores = not self.form.has_result
         try:
-            return plan_transfer(
-                self.registers, address, stride, shape, dtype, self.name == "TSTORE"
-            )
+            if self.name in INDEXED:
+                return plan_indexed(self.registers, given[0], dtype, stores)
+            return plan_transfer(self.registers, given[0], given[1], shape, dtype, stores)
         except ValueError as error:
             self.refuse("B.IOR", str(error))
 

@@ -38,6 +38,7 @@ TYPES = {
     "TDEQUANT": ("int8", "float32"),
     "TCVT": ("bfloat16", "float8_e5m2"),
     "TRANDOM": ("float32", "uint32"),
+    **dict.fromkeys(("TMATMUL_MX", "TGEMV_MX"), ("float8_e5m2", "float32")),
     "TMATMUL": ("int8", "int32"),
     "TGEMV": ("float8_e4m3fn", "float16"),
 }
@@ -69,12 +70,25 @@ def test_every_operation(round_trip, name):
     form, rows = forms()[name], 1 if "GEMV" in name else 4
     operands = OPERANDS | {"dtype": "out.dtype", "left": f"pl.load(x[0, :{rows}, :12])"}
     operands |= {"acc": f"pl.load(x[2, :{rows}, :8])", "bias": "pl.load(x[2, :1, :8])"}
+    if name.endswith("_MX"):
+        operands |= {"left": f"pl.load(x[0, :{rows}])", "right": "pl.load(x[1, :, :8])"}
+        operands |= {"left_scale": f"pl.full(({rows}, 1), 125, np.uint8)"}
+        operands |= {"right_scale": "pl.full((1, 8), 130, np.uint8)"}
     usage = f"pl.select({form.usage}, a, 0)" if "CMP" in name else form.usage
     used = compile(usage, "", "eval").co_names
     lines = [f"{each} = {operands[each]}" for each in used if each in operands]
     core = "aic" if form.is_matrix else "aiv"
     text = round_trip([*lines, f"pl.store(out, {usage})"], *TYPES.get(name, ()), core=core)
     assert f"BSTART.{name} " in text or f"BSTART.VEC {name}," in text
+
+
+def test_a_gather_counts_elements_and_so_is_not_printed_as_a_bundle(device, module_from):
+    body = "pl.store(out, pl.gather(x, pl.arange(8), mode='elem'))"
+    kernel, spec = (
+        module_from(KERNEL.format(core="aiv", body=body)).kernel,
+        TensorSpec(np.dtype("f"), (8,)),
+    )
+    assert f"MGATHER {NO_FORM}" in print_bundles(kernel, [spec, spec, None], device.settings)
 
 
 STEPS = [

@@ -218,3 +218,30 @@ def test_text_past_the_limit_is_not_read(machine):
     machine.run("\n" * MAX_CHARACTERS)
     with pytest.raises(RingsideError, match="at most 1 MiB"):
         machine.run("nonsense" + "\n" * MAX_CHARACTERS)
+
+
+MGATHER = f"BSTART.MGATHER U16\n{DIMENSIONS}B.IOR a2\nB.IOT n#1, {CLOSING}"
+MSCATTER = f"BSTART.MSCATTER U16\n{DIMENSIONS}B.IOR a2\nB.IOT t#1, n#1, mask=1111, last\nBSTOP\n"
+
+
+def test_gather_and_scatter_take_displacements_in_bytes(machine):
+    places = np.random.default_rng(0).integers(0, 64, X.shape)
+    machine.push("n", (places * 2 - 10).astype(np.int32))
+    machine.run(".reg a2, a0 + 10\n" + MGATHER + MSCATTER)
+    expected = X.flatten()
+    for place, value in zip(places.flat, K.flat, strict=True):
+        expected[place] = value
+    np.testing.assert_array_equal(machine.tiles["m#1"].values, places)
+    np.testing.assert_array_equal(machine.arrays["a0"].ravel(), expected)
+
+
+@pytest.mark.parametrize("text", [MGATHER, MSCATTER])
+@pytest.mark.parametrize("last", [-2, 3, 128, 2**63 - 2])
+def test_every_displacement_is_checked_before_anything_moves(machine, text, last):
+    assert "displacements are" in refusal(machine, ".reg a2, a0\n" + text).message
+    displacements = np.zeros(X.shape, np.int64)
+    displacements[1, 31] = last
+    machine.push("n", displacements)
+    error = refusal(machine, ".reg a2, a0\n" + text)
+    assert error.fault == "Fault_TileLegality"
+    assert "displacement at [1, 31]" in error.message

@@ -187,7 +187,7 @@ MGATHER = Instruction(
     _lower_gather,
     ELEMENTS,
     gm="read",
-    form=Form("Memory", "pl.gather(tensor, index)", "rows or elements of GM", False),
+    form=Form("Memory", "pl.gather(tensor, index)", "rows or elements of GM"),
 )
 MSCATTER = Instruction(
     "MSCATTER",
@@ -196,7 +196,7 @@ MSCATTER = Instruction(
     ELEMENTS,
     cores=("aiv",),
     gm="write",
-    form=Form("Memory", "pl.scatter(tensor, a, index)", "to rows or elements of GM", False),
+    form=Form("Memory", "pl.scatter(tensor, a, index)", "to rows or elements of GM"),
 )
 MSCATTER_ATOMIC = Instruction(
     "MSCATTER_ATOMIC",

@@ -34,7 +34,7 @@ from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 
 _MAX_EXTENT = 4095
-_MX_GROUP = 32
+MX_GROUP = 32
 
 
 def _power_of_two(exponent: Reg) -> Reg:
@@ -66,7 +66,7 @@ def _lower_matmul(lowering: Lowering, op: ir.Op) -> None:
         with lowering.over(left.valid, run) as (row, column):
             values = numerics.convert(lowering.read(left, row, column, run), wide)
             if scales:
-                values *= _power_of_two(lowering.read(scales[0], row, column / _MX_GROUP, 1))
+                values *= _power_of_two(lowering.read(scales[0], row, column / MX_GROUP, 1))
             code.store(factors + row * pitch + column * wide.size, values)
 
     def add_product(total: Reg, x: Reg, y: Reg) -> Reg:
@@ -77,7 +77,7 @@ def _lower_matmul(lowering: Lowering, op: ir.Op) -> None:
             values = code.load(lowering.address(right, k, column), right.dtype, lanes)
             values = numerics.convert(values, wide)
             if scales:
-                values *= _power_of_two(lowering.read(scales[1], k / _MX_GROUP, column, lanes))
+                values *= _power_of_two(lowering.read(scales[1], k / MX_GROUP, column, lanes))
             code.store(panel + k * (lanes * wide.size), values)
         with code.loop(lowering.reg(result.valid[0]), height) as top:
             zero = code.constant(0, wide, lanes)
@@ -125,10 +125,8 @@ def _lower_img2col(lowering: Lowering, op: ir.Op) -> None:
 def _products(suffix: str, usage: str, meaning: str, types: tuple[DType, ...]) -> list[Instruction]:
     """The entry for any number of rows, and the entry for one."""
     forms = {
-        "TMATMUL": Form("Matrix", usage, meaning, bundle=suffix != "_MX"),
-        "TGEMV": Form(
-            "Matrix", usage, f"TMATMUL{suffix}, where left is one row", bundle=suffix != "_MX"
-        ),
+        "TMATMUL": Form("Matrix", usage, meaning),
+        "TGEMV": Form("Matrix", usage, f"TMATMUL{suffix}, where left is one row"),
     }
     return [
         Instruction(
@@ -250,10 +248,10 @@ def _matmul(b: Builder, x: Any, y: Any, acc: Any = None, bias: Any = None) -> An
 @spelled(pl.matmul_mx)
 def _matmul_mx(b: Builder, x: Any, y: Any, x_scale: Any, y_scale: Any, acc: Any) -> Any:
     (left, right), result = _factors(b, x, y, _MX[0])
-    groups, rest = divmod(left.shape[1], _MX_GROUP)
+    groups, rest = divmod(left.shape[1], MX_GROUP)
     if rest:
-        raise b.error(f"{describe(left)} does not have whole groups of {_MX_GROUP} columns.")
-    used = b.apply(operator.floordiv, b.add(left.valid[1], _MX_GROUP - 1), _MX_GROUP)
+        raise b.error(f"{describe(left)} does not have whole groups of {MX_GROUP} columns.")
+    used = b.apply(operator.floordiv, b.add(left.valid[1], MX_GROUP - 1), MX_GROUP)
     down = _shaped(b, x_scale, "`a_scale`", U8, (left.shape[0], groups))
     across = _shaped(b, y_scale, "`b_scale`", U8, (groups, right.shape[1]))
     _require_valid(b, down, (left.valid[0], used), "`a_scale`")
