@@ -1,9 +1,11 @@
-"""Finds the tensors on which a tile kernel's blocks cannot race, so that they need no log.
+"""Finds the tensors on which a kernel's blocks cannot race, so that they need no log.
 
 Between two barriers, the blocks must either all read the tensor, or each keep to its own part:
 an index of the form `owner * size + k`, where `k` stays within a range of `size`. An *owner* is a
 number that no two blocks have: the block's index, or the counter of a loop that starts there and
 steps by the number of blocks. Its quotient on one axis and remainder on another do as well.
+
+A SIMT grid has three axes. Each is proven alone, with the other positions anywhere in their range.
 """
 
 import collections
@@ -19,6 +21,7 @@ from aicore_sim.compiler.phases import Phases, phases_of_accesses
 _PHASES = 12
 _MOST_TERMS, _LARGEST_FACTOR = 16, 1 << 31  # so that products neither grow nor wrap round
 _TRANSFERS = ("TLOAD", "TSTORE", "TSTORE_ATOMIC")  # whose view is no larger than their tile
+_COUNTS = {"block_idx": "grid_dim", "thread_idx": "block_dim"}
 _DIVISIONS = {"floor_divide": "quotient", "TREM": "remainder"}
 
 
@@ -62,6 +65,9 @@ class _Share(NamedTuple):
     divisor: _Sum | None = None
 
 
+_BLOCK = _Share("owner", 0)  # the first unknown
+
+
 class _Part(NamedTuple):
     """Along one axis, an access stays within `share * size + low` to `share * size + high`."""
 
@@ -72,11 +78,12 @@ class _Part(NamedTuple):
 
 
 class _Indices:
-    def __init__(self) -> None:
+    def __init__(self, grid_axis: int) -> None:
+        self._grid_axis = grid_axis
         self._unknowns: dict[Hashable, int] = {}
         self._shares: dict[int, _Share] = {}
         self._known: dict[ir.Value, _Bounds | None] = {}
-        self._block, self._grid = self._owner("block_idx"), self._unknown("grid_dim")
+        self._block, self._grid = self._owner("block_idx"), self._unknown(("grid_dim", grid_axis))
 
     def parts(self, op: ir.Op) -> dict[int, _Part]:
         """By axis of the tensor."""
@@ -132,8 +139,8 @@ class _Indices:
         if not x.producer:
             return self._counter(x, *x.counts_range) if x.counts_range else None
         name, options = x.producer.instruction.mnemonic, x.producer.options
-        if name == "position":
-            return self._block if options["name"] == "block_idx" else self._grid
+        if name in ("position", "block_position", "thread_position"):
+            return self._position(options["name"], options.get("axis", 0))
         if name == "extent" and options["axis"] in options["tensor"].fixed_axes:
             return self._bounds(options["tensor"].sample_shape[options["axis"]])
         if name in ("argument", "extent"):
@@ -142,6 +149,13 @@ class _Indices:
             return None
         a, b = map(self._bounds, x.producer.operands)
         return self._combine(name, a, b) if a and b else None
+
+    def _position(self, name: str, axis: int) -> _Bounds:
+        if (name, axis) == ("block_idx", self._grid_axis):
+            return self._block
+        if name not in _COUNTS:
+            return self._unknown((name, axis))
+        return _Bounds(_number(0), self._unknown((_COUNTS[name], axis)).high.plus(_number(-1)))
 
     def _combine(self, name: str, a: _Bounds, b: _Bounds) -> _Bounds | None:
         if name == "TADD":
@@ -166,8 +180,11 @@ class _Indices:
 
     def _counter(self, counter: ir.Value, *arguments: ir.Index) -> _Bounds | None:
         start, stop, step = map(self._bounds, arguments)
-        if (start, step) == (self._block, self._grid):
-            return self._owner(counter)
+        part = self._part(*start) if start else None
+        is_own = part and part.share == _BLOCK
+        if part and is_own and step and step.low == step.high == self._grid.low.times(part.size):
+            first = self._owner(counter).low.times(part.size)
+            return _Bounds(first.plus(part.low), first.plus(part.high))
         stride = step.low.constant if step and step.low == step.high else None
         if not start or not stop or not stride or stride < 0:
             return None
@@ -176,8 +193,26 @@ class _Indices:
         return _Bounds(start.low, stop.high.plus(_number(unreached), -1))
 
 
-def private_slots(program: ir.Program) -> int:
-    """A bit for each such tensor. It takes the parameters not to overlap."""
+def stored_constant(op: ir.Op) -> Hashable | None:
+    """For a thread's store of the same bits in the whole task: equal for equal ones."""
+    if op.instruction.mnemonic != "thread_store":
+        return None
+    value, conversions = op.operands[1], []
+    while value.producer and value.producer.instruction.mnemonic == "TCVT":
+        conversions.append((value.dtype, *value.producer.options.items()))
+        value = value.producer.operands[0]
+    if value.producer and value.producer.instruction.mnemonic == "argument":
+        return value, *conversions
+    return None if value.constant is None else (value.dtype, repr(value.constant), *conversions)
+
+
+def private_slots(program: ir.Program, grid_axis: int = 0) -> int:
+    """A bit for each tensor on which two blocks cannot race, if they differ on that axis.
+
+    It takes the parameters not to overlap.
+    """
+    if len(program.body) > 1:  # a recursive helper may run between any two barriers
+        return 0
     # A manual kernel's barrier does not cover a transfer that is still under way.
     counts = program.kernel.sync != "manual"
 
@@ -188,13 +223,14 @@ def private_slots(program: ir.Program) -> int:
 
     together = collections.defaultdict(list)
     for op, phases in phases_of_accesses(program.body, 0, after).items():
-        for phase in phases:
+        for phase in phases if op.view.tensor in program.tensors else ():
             together[op.view.tensor.slot, phase].append(op)
-    indices, slots = _Indices(), sum(1 << tensor.slot for tensor in program.tensors)
+    indices, slots = _Indices(grid_axis), sum(1 << tensor.slot for tensor in program.tensors)
     for slot, ops in {(slot, tuple(ops)) for (slot, _), ops in together.items()}:
         # Scalar stores to different parts may still share a line.
         shares_lines = any(op.instruction.cached and op.instruction.gm == "write" for op in ops)
         commute = {op.instruction.gm for op in ops} in ({"read"}, {"update"})
+        commute |= len(stored := set(map(stored_constant, ops))) == 1 and None not in stored
         if shares_lines or not (commute or _are_apart([indices.parts(op) for op in ops])):
             slots &= ~(1 << slot)
     return slots

@@ -33,10 +33,11 @@ def summary(lowering: Lowering, programs: Sequence[ir.Program]) -> Watching:
     # A manual kernel asks which writes came before a line was cached, so it needs its own events.
     if is_plain and orders and programs[0].kernel.sync != "manual":
         order |= IN_STEP * all(op.instruction.waits_for_blocks for op in orders)
+    grid_axes = 3 if programs[0].kernel.is_simt and lowering.settings.checks == "all" else is_plain
     return Watching(
         logged_slots=sum(1 << slot for slot in kinds),
         atomic_slots=sum(1 << slot for slot in kinds if kinds[slot] == {ATOMIC}),
-        private_slots=private_slots(programs[0]) if is_plain else 0,
+        private_slots=tuple(private_slots(programs[0], axis) for axis in range(grid_axes)),
         order=order,
         fixed_accesses=_fixed_accesses(lowering, programs[0]) if is_plain else None,
     )

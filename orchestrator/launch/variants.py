@@ -210,7 +210,9 @@ def _tensor_guard(access: int, dtype: int, rank: int, shape: Sequence[int | None
 
 def _describe_accesses(record: Callable, watching: Watching) -> None:
     record.logged_slots, record.atomic_slots = watching.logged_slots, watching.atomic_slots
-    record.private_slots, record.order = watching.private_slots, watching.order
+    record.order = watching.order
+    for axis, slots in enumerate(watching.private_slots):
+        record.private_slots[axis] = slots
     record.has_fixed_accesses = watching.fixed_accesses is not None
     for slot, access in enumerate(watching.fixed_accesses or ()):
         fixed = record.fixed_accesses[slot]

@@ -39,7 +39,7 @@ from runtime.history import (
 from runtime.limits import MAX_BUFFERS
 from runtime.native.functions import native
 from runtime.native.pointers import NULL, address_of, array_at, copy_record, on_stack, size_of
-from runtime.native.submissions import binding_of, is_covered, slots_of, tensors_of
+from runtime.native.submissions import binding_of, is_covered, shape_of, slots_of, tensors_of
 from runtime.native.system import free, getpid, reserve_pages
 from runtime.races.events import (
     history_of,
@@ -112,7 +112,9 @@ def open_watch(cpu: Aicpu, node: Node) -> None:
             kernel = board.callables[submission.callable]
             watching.signalled |= goes_abroad or kernel.order != 0
             trace_from_now(cpu)
-        if is_traced or slots:
+        # A SIMT block's threads may hand over to each other by way of other blocks.
+        relays = submission.has_shape and board.callables[submission.callable].order
+        if is_traced or slots or relays:
             start_watch(cpu, node, slots)
 
 
@@ -121,6 +123,10 @@ def _slots_to_log(cpu: Aicpu, node: Node) -> int:
     board, submission = cpu.board, node.submission
     kernel, tensors = board.callables[submission.callable], tensors_of(submission)
     count, slots = submission.tensor_count - submission.has_predicate, 0
+    private_slots = -1 if submission.has_shape else kernel.private_slots[0]
+    for axis in range(3 * submission.has_shape):
+        if shape_of(submission).blocks[axis] > 1:
+            private_slots &= kernel.private_slots[axis]
     for slot in range(count):
         buffer = board.buffers[tensors[slot].buffer]
         aliases, is_written = 0, False
@@ -128,7 +134,7 @@ def _slots_to_log(cpu: Aicpu, node: Node) -> int:
             if kernel.logged_slots >> other & 1 and _meet(buffer, tensors[slot], tensors[other]):
                 aliases |= 1 << other
                 is_written |= tensors[other].access & WRITES != 0
-        is_private = aliases == kernel.private_slots & 1 << slot
+        is_private = aliases == private_slots & 1 << slot
         may_conflict = is_written and aliases & ~kernel.atomic_slots != 0 and not is_private
         if may_conflict or buffer.peer_count or _is_suspect(node):
             if is_covered(board, buffer):

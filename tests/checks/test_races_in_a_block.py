@@ -107,6 +107,26 @@ def relay(data: pl.InOut, flags: pl.InOut, sender: int, receiver: int, fault: pl
         data[1] = data[0]
 
 
+@pl.simt
+def relay_in_ub(flags: pl.InOut, out: pl.InOut):
+    """No access to GM needs a log."""
+    block, t, data = pl.block_idx.x, pl.thread_idx.x, pl.shared_array(1, np.int32)
+    if t == 0:
+        while pl.atomic_add(flags, 0, 0) < block:
+            pass
+        data[0] = 42
+        pl.threadfence()
+        pl.atomic_exch(flags, block, 1)
+    if block == 0 and t == 64:
+        while pl.atomic_add(flags, 1, 0) == 0:
+            pass
+        pl.atomic_add(out, 0, data[0])
+
+
+def test_a_hand_over_of_a_shared_array_can_be_relayed(run):
+    assert run(relay_in_ub, np.int32([0, 0]), np.int32([0]), blocks=2, threads=128)[1] == 42
+
+
 @pytest.mark.parametrize(("sender", "receiver"), [(0, 64), (64, 0)])
 def test_another_block_relays_a_hand_over(chip, sender, receiver):
     def run(fault):

@@ -248,7 +248,8 @@ def passes_rows_between_warps(dev, kernel):
 @pl.simt
 def mark_reached(edges: pl.In, reached: pl.Out):
     for k in range(edges.shape[2]):
-        reached[edges[pl.block_idx.x, pl.thread_idx.x, k]] = 1
+        node = edges[pl.block_idx.x, pl.thread_idx.x, k]
+        reached[node] = node % 100 + 1
 
 
 def marks_with_duplicates(dev, kernel):

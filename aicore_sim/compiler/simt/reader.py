@@ -32,6 +32,8 @@ class SimtBuilder(Builder):
         super().__init__(kernel, settings)
         if not settings.chip.simt_ub_bytes:
             raise self.error(f"{settings.chip.name} has no SIMT unit. Use the platform a5.")
+        if settings.chip.warp_size not in (32, 64):
+            raise self.error(f"a warp has 32 or 64 lanes, not {settings.chip.warp_size}.")
         self.subroutines: dict[Hashable, Subroutine] = {}
         self.being_read: dict[pl.Func, dict[str, Any]] = {}  # with their arguments
 

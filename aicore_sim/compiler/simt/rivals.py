@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from aicore_sim.compiler import ir
+from aicore_sim.compiler.block_parts import stored_constant
 from aicore_sim.compiler.element_types import I64
 from aicore_sim.compiler.phases import Phases, phases_of_accesses
 from aicore_sim.compiler.simt.nodes import Array
@@ -35,6 +36,11 @@ def _last_barriers(op: ir.Op, last: Phases) -> Phases:
     return frozenset([op]) if op.instruction.mnemonic in _BARRIERS else last
 
 
+def _effect(op: ir.Op) -> Hashable:
+    """Two accesses with one effect do not conflict, unless it is "write"."""
+    return stored_constant(op) or op.instruction.gm
+
+
 class Rivals:
     def __init__(self, body: ir.Block) -> None:
         self._formulas: dict[ir.Value, Formula] = {}
@@ -46,20 +52,20 @@ class Rivals:
         self._find_formulas(ops)
         # Unrolled code repeats itself, so like accesses are gathered.
         self._groups = {
-            (op.view.tensor, op.instruction.gm, barriers, frozenset(self._indices(op)))
+            (op.view.tensor, _effect(op), barriers, frozenset(self._indices(op)))
             for op, barriers in self._barriers.items()
         }
 
     def of(self, op: ir.Op) -> tuple[list[ir.Tensor], list[Formula] | None]:
         """The other parameters with a rival; and the indices that it shares with all its rivals
         in its own tensor, or None if there is no rival there."""
-        own, kind = op.view.tensor, op.instruction.gm
+        own, effect = op.view.tensor, _effect(op)
         if self._is_recursive and isinstance(own, Array):
             return [], []
         others, indices, is_rivalled = set(), self._indices(op), False
-        for tensor, other_kind, barriers, forms in self._groups:
+        for tensor, other_effect, barriers, forms in self._groups:
             together = self._is_recursive or not barriers.isdisjoint(self._barriers.get(op, ()))
-            if not together or kind == other_kind != "write":
+            if not together or effect == other_effect != "write":
                 continue
             if tensor is own:
                 indices, is_rivalled = {key: x for key, x in indices.items() if key in forms}, True
