@@ -1,7 +1,7 @@
 """The host's hold on a device: its memory, its processes, and waiting for its progress."""
 
 import contextlib
-import functools
+import ctypes
 import itertools
 import mmap
 import os
@@ -10,8 +10,10 @@ import subprocess
 import threading
 import time
 import weakref
+from collections.abc import Callable as Function
 from typing import IO, TYPE_CHECKING, Any
 
+from orchestrator.launch.builtins import builtin, host_code
 from orchestrator.launch.layouts import TASK_ID_BITS, LaunchState
 from orchestrator.native_code import native_code
 from runtime import global_memory
@@ -29,7 +31,6 @@ from runtime.board import (
 from runtime.errors import DeviceLostError, UsageError, format_bytes, invalid_args
 from runtime.global_memory import ARENA_START, HUGE_PAGE, GlobalMemory
 from runtime.history import MAX_WATCHED_BYTES, History
-from runtime.machine_code import LoadedObject
 from runtime.processes import start_module
 from runtime.records import CACHE_LINE, fields, round_up
 from runtime.settings import Settings
@@ -51,11 +52,6 @@ _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 def new_serial() -> int:
     """Tells one device's, or one recording's, task handles from all others."""
     return next(_serials) % (1 << 63 - TASK_ID_BITS)
-
-
-@functools.cache
-def host_code() -> LoadedObject:
-    return LoadedObject(native_code().host)
 
 
 class Connection:
@@ -86,6 +82,7 @@ class Connection:
                 self._lifeline.write(b"!")
             self._wait = host_code().function("wait_until", 4)
             self._wake_workers = host_code().function("wake_own_workers", 1)
+            self.retired: Function[[], int] = self.builtin("read_retired")
             self.acquire = host_code().function("load_acquire", 1)
         except BaseException:
             self.close()
@@ -178,8 +175,8 @@ class Connection:
         if self.board.lost:
             raise self.lost_error()
 
-    def retired(self) -> int:
-        return self.board_field("retired")
+    def builtin(self, name: str) -> Function[..., Any]:
+        return builtin(name, ctypes.addressof(self.state))
 
     def wait_until(self, retired: int, timeout: float | None = None, access: int = NEVER) -> bool:
         """Wait for every task below `retired`, or for the host access `access` to be granted."""

@@ -136,9 +136,10 @@ class Device:
 
     def alloc(self, shape: "Shape", dtype: "DTypeLike" = "float32", fill: Any = None) -> Tensor:
         """A temporary of the current scope. Blocks while the scope's heap ring is full."""
+        frame = _getframe(1)  # as `caller` does, which would add a tenth
         if fill is None:
-            return self._transfers.temporary(shape, dtype, caller())
-        return self._transfers.filled(shape, dtype, fill, caller())
+            return self._transfers.temporary(shape, dtype, (frame.f_code, frame.f_lasti))
+        return self._transfers.filled(shape, dtype, fill, (frame.f_code, frame.f_lasti))
 
     def scope(self, *, manual: bool = False) -> Scope:
         """A `with` block whose temporaries are reclaimed once it and its tasks have ended.

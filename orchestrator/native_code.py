@@ -36,6 +36,7 @@ _SOURCES = (
     "aicore_sim/hazard_abi.py",
     "aicore_sim/core/*.py",
     "orchestrator/launch/enqueue.py",
+    "orchestrator/launch/buffers.py",
     "orchestrator/launch/cpython.py",
     "orchestrator/launch/journalling.py",
     "orchestrator/launch/layouts.py",

@@ -11,7 +11,8 @@ from orchestrator.call_site import CallSite
 from orchestrator.connection import new_serial
 from orchestrator.graph import Argument, Graph
 from orchestrator.interrupts import Guarded, sure
-from orchestrator.launch.launcher import Launcher, Task, enqueue_function
+from orchestrator.launch.builtins import builtin
+from orchestrator.launch.launcher import Launcher, Task
 from orchestrator.launch.layouts import LaunchState
 from orchestrator.launch.variants import Command
 from orchestrator.storage import Scope, Storage
@@ -48,7 +49,7 @@ class Recorder(Guarded):
         state.serial, state.recording, state.ring_mask = new_serial(), True, -1
         state.submitted, state.submitted_bytes = 0, _HEADER_BYTES
         state.diverted, state.task_limit, state.byte_limit = False, NEVER, NEVER
-        self._enqueue = enqueue_function(state)
+        self._enqueue = builtin("enqueue", ctypes.addressof(state))
 
     def __enter__(self) -> Graph:
         self.entered = True

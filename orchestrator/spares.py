@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runtime.board import Buffer
 from runtime.heap import WARM_HEAP_BYTES, Block
 
 LARGEST_SPARE = 256 << 10  # beyond this, the tasks that fill a temporary dwarf its allocation
@@ -21,9 +20,7 @@ _MOST_SPARE_BYTES = 2 * WARM_HEAP_BYTES
 class Spare:
     request: Hashable  # the shape and dtype, as the program wrote them
     block: Block
-    buffer: Buffer
     view: np.ndarray
-    shadow: np.ndarray | None  # None if reads are not checked
 
 
 class Spares:
@@ -37,13 +34,14 @@ class Spares:
         """Keep this temporary when it is released."""
         self._known[spare.block.buffer] = spare
 
-    def release(self, block: Block) -> None:
-        spare = self._known.get(block.buffer)
-        if spare is None:
-            self._free(block)
-            return
-        self.ready[spare.request].append(spare)
-        self.ready_bytes += block.size
+    def release(self, blocks: list[Block]) -> None:
+        known, ready = self._known, self.ready
+        for block in blocks:
+            if spare := known.get(block.buffer):
+                self.ready_bytes += block.size  # first: Ctrl-C strikes once a call has returned
+                ready[spare.request].append(spare)
+            else:
+                self._free(block)
         if self.ready_bytes > _MOST_SPARE_BYTES:  # the program has moved on to other shapes
             self.clear()
 

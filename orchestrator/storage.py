@@ -14,7 +14,7 @@ from orchestrator.call_site import CallSite, source_of
 from orchestrator.connection import Connection
 from orchestrator.interrupts import Guarded, sure
 from orchestrator.spares import Spares
-from runtime.board import BUFFER_INDEX_BITS, Buffer
+from runtime.board import BUFFER_INDEX_BITS
 from runtime.dtypes import dtype_code
 from runtime.errors import UsageError, format_bytes, invalid_args
 from runtime.global_memory import DISCARD_BYTES, EAGER_BYTES, HUGE_PAGE
@@ -22,7 +22,6 @@ from runtime.heap import WARM_HEAP_BYTES, Block, HeapRing, RecordedHeap
 from runtime.limits import MAX_BUFFERS, MAX_SCOPE_DEPTH
 from runtime.records import CACHE_LINE, round_up
 from runtime.settings import HEAP_UNIT
-from runtime.shadow_states import UNWRITTEN
 
 if TYPE_CHECKING:
     from orchestrator.transfer import Transfers
@@ -97,6 +96,8 @@ class Storage:
         self._connection = connection
         self._settings = connection.settings
         self._buffers = connection.board.buffers
+        self._renew = connection.builtin("renew_buffer")
+        self._revoke = connection.builtin("revoke_buffers")
         self.spares = Spares(self._free)
         root = Scope(None, None)
         root.depth, root.manual_id, root.recorded = 0, 0, None
@@ -177,8 +178,7 @@ class Storage:
                 if not (state.open_manual_scopes or state.recording):
                     self._connection.board.manual_until = state.submitted
             if scope.blocks and self._connection.state.open:
-                for block in scope.blocks:
-                    _revoke(self._buffers[block.buffer])
+                self._revoke(scope.blocks)
                 blocks, scope.blocks = scope.blocks, []
                 if scope.recorded:
                     scope.recorded.give_back(blocks)
@@ -222,7 +222,8 @@ class Storage:
                 if not (ready := self.spares.ready.get(request)):
                     return None
             spare = ready[-1]
-            block, buffer, size = spare.block, spare.buffer, spare.block.size
+            block = spare.block
+            index, _, size = block
             if scope.size + size + heap.waiting_bytes > self._settings.heap_bytes:
                 return None
             del ready[-1]
@@ -231,11 +232,8 @@ class Storage:
             scope.size += size
             allocation = Allocation()
             allocation.block, allocation.scope = block, scope
-            buffer.key = allocation.key = next(_serials) << BUFFER_INDEX_BITS | block.buffer
-            buffer.marked = False
-            if spare.shadow is not None:
-                spare.shadow.fill(UNWRITTEN)
-                buffer.tracked, buffer.unwritten = True, len(spare.shadow)
+            allocation.key = key = next(_serials) << BUFFER_INDEX_BITS | index
+            self._renew(key)
             return allocation, spare.view
 
     def new_temporary(
@@ -290,7 +288,7 @@ class Storage:
     def _collect_dropped(self) -> None:
         while self._dropped:
             block = self._dropped.popleft()
-            _revoke(self._buffers[block.buffer])  # in case a finaliser brought a tensor back
+            self._revoke([block])  # in case a finaliser brought a tensor back
             self._dropped_ring.add([block], block.size, self._connection.state.submitted)
 
     def _allocate(self, size: int) -> Block:
@@ -380,8 +378,3 @@ class Storage:
             "shorter-lived temporaries a `with dev.scope():` of their own, or raise `heap_bytes` "
             f"to at least {scope.size + size:,}.\n" + source_of(site).quoted("allocated at"),
         )
-
-
-def _revoke(buffer: Buffer) -> None:
-    """Its tensors may no longer be used. The checks still tell it from others by its key."""
-    buffer.key = -abs(buffer.key)

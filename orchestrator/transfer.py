@@ -1,5 +1,6 @@
 """Making tensors, and moving their data between the host and GM."""
 
+import functools
 import math
 import operator
 from typing import Any
@@ -47,15 +48,18 @@ class Transfers:
         return tensor
 
     def filled(self, shape: Any, dtype: Any, fill: Any, site: CallSite) -> Tensor:
-        value = as_array(fill, self.checked_dtype(dtype))
+        is_plain = type(fill) is int or (type(fill) is float and fill != 0)
+        value = (_number_as_array if is_plain else as_array)(fill, self.checked_dtype(dtype))
         if value.ndim:
             raise invalid_args(f"`fill` must be one number, not of shape {value.shape}")
-        tensor = self._create(shape, dtype, site, temporary=True)
         if self._launcher.recording:
+            tensor = self._create(shape, dtype, site, temporary=True)
             word = np.full(8 // tensor.dtype.itemsize, value, tensor.dtype).view(np.int64).item()
             self._launcher.command(Command.RENEW, tensor, RENEW_FILLED, word)
         else:
+            tensor = self.temporary(shape, dtype, site)
             tensor._view[...] = value
+            self._board.buffers[tensor._allocation.block.buffer].tracked = False
         return tensor
 
     def temporary(self, shape: Any, dtype: Any, site: CallSite) -> Tensor:
@@ -65,19 +69,16 @@ class Transfers:
             allocation.site, allocation.transfers = site, self
             if journal := self.connection.journal:
                 journal.note_allocation(allocation, view.shape, view.dtype, self._storage)
-            return Tensor(view, allocation)
+            tensor = object.__new__(Tensor)  # half the cost of `Tensor(view, allocation)`
+            tensor._view, tensor._allocation, tensor._key = view, allocation, allocation.key
+            return tensor
         tensor = self.unwritten(shape, dtype, site, temporary=True)
         block = tensor._allocation.block
         reclaimable = self._storage.innermost().depth and not self._launcher.recording
         if reclaimable and block.size <= LARGEST_SPARE and tensor.size:
             # The plain form, since a shape that is a list or an array may change later.
             request = shape if type(shape) is int else tensor.shape, dtype
-            buffer, start = (
-                self._board.buffers[block.buffer],
-                block.offset + self._board.shadow_distance,
-            )
-            shadow = self._gm[start : start + tensor.size] if buffer.tracked else None
-            self._storage.spares.adopt(Spare(request, block, buffer, tensor._view, shadow))
+            self._storage.spares.adopt(Spare(request, block, tensor._view))
         return tensor
 
     def unwritten(self, shape: Any, dtype: Any, site: CallSite, *, temporary: bool) -> Tensor:
@@ -228,6 +229,10 @@ def as_array(source: Any, dtype: np.dtype | None = None) -> np.ndarray:
         return converted
     except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
         raise invalid_args(f"cannot copy from this {type(source).__name__}: {error}") from None
+
+
+# Checking that a number fits takes far longer than an `alloc`. A cache would take -0.0 for 0.0.
+_number_as_array = functools.lru_cache(256, typed=True)(as_array)
 
 
 def _uninitialized(tensor: Tensor, shadow: np.ndarray, site: CallSite) -> UsageError:

@@ -20,24 +20,17 @@ class Block(NamedTuple):
 
 
 class Progress(Protocol):
-    def retired(self) -> int:
-        """Every task with a lower id is over."""
+    retired: Callable[[], int]  # every task with a lower id is over
 
     def wait_until(self, retired: int, timeout: float | None = None) -> bool:
         """Returns False if the time ran out first."""
-
-
-class _Batch(NamedTuple):
-    free_at: int  # a value of `retired`
-    size: int
-    blocks: list[Block]
 
 
 class HeapRing:
     def __init__(
         self,
         progress: Progress,
-        release: Callable[[Block], None],
+        release: Callable[[list[Block]], None],
         *,
         soft_limit: int,
         least_batches: int,
@@ -45,27 +38,26 @@ class HeapRing:
         self.waiting_bytes = 0
         self._progress, self._release = progress, release
         self._soft_limit, self._least_batches = soft_limit, least_batches
-        self._batches: deque[_Batch] = deque()
+        # Each has the value of `retired` that frees it, its size and its blocks.
+        self._batches: deque[tuple[int, int, list[Block]]] = deque()
 
     def add(self, blocks: list[Block], size: int, free_at: int) -> None:
-        batch = _Batch(free_at, size, blocks)
         self.waiting_bytes += size  # Ctrl-C strikes only once a call has returned
-        self._batches.append(batch)
+        self._batches.append((free_at, size, blocks))
 
     def reclaim(self) -> None:
         batches = self._batches
         retired = self._progress.retired() if batches else 0
-        while batches and batches[0].free_at <= retired:
+        while batches and batches[0][0] <= retired:
             _, size, blocks = batches[0]
             del batches[0]  # not a call, so that Ctrl-C cannot part it from the next line
             self.waiting_bytes -= size
-            for block in blocks:
-                self._release(block)
+            self._release(blocks)
 
     def shrink_to(self, limit: int) -> None:
         """Block until at most `limit` bytes are waiting."""
         while self.waiting_bytes > limit:
-            self._progress.wait_until(self._batches[0].free_at)
+            self._progress.wait_until(self._batches[0][0])
             self.reclaim()
 
     def throttle(self) -> None:
@@ -78,7 +70,7 @@ class HeapRing:
             return
         self.reclaim()
         if self.waiting_bytes > self._soft_limit and len(batches) > self._least_batches:
-            self._progress.wait_until(batches[len(batches) // 4].free_at, _PATIENCE_SECONDS)
+            self._progress.wait_until(batches[len(batches) // 4][0], _PATIENCE_SECONDS)
             before = self.waiting_bytes
             self.reclaim()
             if self.waiting_bytes == before:

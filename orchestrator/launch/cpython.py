@@ -37,6 +37,12 @@ def type_of(value: int) -> int:
 
 
 @native
+def new_reference(value: int) -> int:
+    Py_IncRef(value)
+    return value
+
+
+@native
 def borrowed(value: int) -> int:
     """Drop a new reference to an object that something else is known to keep alive."""
     Py_DecRef(value)
@@ -52,7 +58,7 @@ def PyErr_Occurred() -> int: ...
 @external
 def PyErr_Clear() -> None: ...
 @external
-def PyLong_AsLongLong(value: int) -> int: ...
+def PyLong_AsLong(value: int) -> int: ...  # 64 bits here, and quicker than `PyLong_AsLongLong`
 @external
 def PyLong_FromLongLong(value: int) -> int: ...
 @external

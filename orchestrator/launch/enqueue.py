@@ -4,6 +4,7 @@
 half written, so threads, signal handlers and finalisers can never interleave with it.
 """
 
+from orchestrator.launch import buffers  # noqa: F401  (for its exports)
 from orchestrator.launch import cpython as py
 from orchestrator.launch.cpython import FloatObject, NumpyArray, borrowed, type_of
 from orchestrator.launch.journalling import note_submission
@@ -60,20 +61,20 @@ def enqueue(state_address: int, call: Array[I64], count: int) -> int:
 
     Returns the task's handle; False if the ring is full; None if no variant accepts the call.
     """
-    state = at(LaunchState, py.PyLong_AsLongLong(state_address))
+    state = at(LaunchState, py.PyLong_AsLong(state_address))
     kernel, args, frame = call[0], call[1], call[2]
     variants = py.PyDict_GetItemWithError(state.variants, kernel)
     if not variants:
         py.PyErr_Clear()  # what was passed as a kernel may not even be hashable
-        return _new_reference(state.none)
-    variant = at(Variant, py.PyLong_AsLongLong(variants))
+        return py.new_reference(state.none)
+    variant = at(Variant, py.PyLong_AsLong(variants))
     while variant:
         # Reading a captured attribute may run Python code, so it comes before anything else.
         if variant.required <= py.PyTuple_Size(args) <= variant.guard_count and _captures_hold(
             state, variant
         ):
             if not _has_room(state):
-                return _new_reference(state.false)
+                return py.new_reference(state.false)
             submission = at(Submission, state.ring + (state.submitted_bytes & state.ring_mask))
             if _write_arguments(state, submission, variant, args, call[6]):
                 blocks = _write_shape(state, submission, variant, call[3], call[7])
@@ -83,7 +84,7 @@ def enqueue(state_address: int, call: Array[I64], count: int) -> int:
                 return _publish(state, submission)
         variant = variant.next
     py.PyErr_Clear()
-    return _new_reference(state.none)
+    return py.new_reference(state.none)
 
 
 @export
@@ -128,12 +129,6 @@ def load_acquire(address: int) -> int:
 @export
 def store_release(address: int, value: int) -> None:
     at(_SharedWord, address).value = value
-
-
-@native
-def _new_reference(value: int) -> int:
-    py.Py_IncRef(value)
-    return value
 
 
 @native
@@ -214,7 +209,7 @@ def _write_arguments(
 def _write_tensor(state: LaunchState, tensor: TensorArgument, guard: Guard, value: int) -> bool:
     if type_of(value) != state.tensor_type:
         return False
-    key = py.PyLong_AsLongLong(borrowed(py.PyObject_GetAttr(value, state.key_name)))
+    key = py.PyLong_AsLong(borrowed(py.PyObject_GetAttr(value, state.key_name)))
     view = at(NumpyArray, borrowed(py.PyObject_GetAttr(value, state.view_name)))
     index = key & ((1 << BUFFER_INDEX_BITS) - 1)
     buffer = state.board.buffers[index]
@@ -249,7 +244,7 @@ def _write_scalar(
     if is_float:
         scalars[index] = float32_bits(py.PyFloat_AsDouble(value))
     else:
-        scalars[index] = py.PyLong_AsLongLong(value)
+        scalars[index] = py.PyLong_AsLong(value)
     if py.PyErr_Occurred():  # too large
         py.PyErr_Clear()
         return False
@@ -264,7 +259,7 @@ def _write_shape(
     submission.has_shape = variant.is_simt
     if not variant.is_simt:
         plain = type_of(blocks) == state.int_type and threads == state.none
-        return py.PyLong_AsLongLong(blocks) if plain else 0
+        return py.PyLong_AsLong(blocks) if plain else 0
     shape = shape_of(submission)
     if not 1 <= _write_extents(state, shape.threads, threads) <= MAX_THREADS:
         return 0
@@ -281,7 +276,7 @@ def _write_extents(state: LaunchState, extents: Array[I32], value: int) -> int:
     extents[1] = extents[2] = 1
     for axis in range(count):
         item = py.PyTuple_GetItem(value, axis) if is_tuple else value
-        extent = py.PyLong_AsLongLong(item) if type_of(item) == state.int_type else 0
+        extent = py.PyLong_AsLong(item) if type_of(item) == state.int_type else 0
         if not 1 <= extent <= MAX_BLOCKS:
             return 0
         extents[axis] = extent
@@ -310,7 +305,7 @@ def _write_options(
         item = borrowed(py.PySequence_GetItem(after, index))
         if type_of(item) != state.task_type:
             return False
-        task = py.PyLong_AsLongLong(item) - (state.serial << TASK_ID_BITS)
+        task = py.PyLong_AsLong(item) - (state.serial << TASK_ID_BITS)
         if not 0 <= task < state.submitted:
             return False
         after_of(submission)[index] = task
@@ -339,7 +334,7 @@ def _manual_scope(state: LaunchState) -> int:
     scope = on_stack(_SharedWord)
     py.PyContextVar_Get(state.scope_variable, 0, address_of(scope))
     manual_id = py.PyObject_GetAttr(borrowed(scope.value), state.manual_id_name)
-    return py.PyLong_AsLongLong(borrowed(manual_id))
+    return py.PyLong_AsLong(borrowed(manual_id))
 
 
 @native

@@ -1,7 +1,5 @@
 """Everything about a submit that is too rare or too slow for native code."""
 
-import ctypes
-import functools
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +9,7 @@ from typing import Any, Protocol
 from aicore_sim.compiler import compile_kernel
 from aicore_sim.lang import Kernel
 from orchestrator.call_site import CallSite, source_of
-from orchestrator.connection import Connection, host_code
+from orchestrator.connection import Connection
 from orchestrator.launch import arguments
 from orchestrator.launch.layouts import TASK_ID_BITS, LaunchState
 from orchestrator.launch.variants import Command, Variants
@@ -19,7 +17,6 @@ from orchestrator.tensor import Tensor
 from runtime.board import MAX_AFTER
 from runtime.errors import CompileError, SourceLine, UsageError, invalid_args
 
-_METH_FASTCALL = 0x80
 _COMPILE_ATTEMPTS = 4  # another thread may change a captured value meanwhile
 _TASK_ID_MASK = (1 << TASK_ID_BITS) - 1
 
@@ -31,33 +28,6 @@ class Task(int):
 
     def __repr__(self) -> str:
         return f"<Task {self & _TASK_ID_MASK}>"
-
-
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
-@functools.cache
-def _enqueue_definition() -> _MethodDefinition:
-    return _MethodDefinition(b"enqueue", host_code().address("enqueue"), _METH_FASTCALL, None)
-
-
-_new_builtin = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-)(("PyCFunction_NewEx", ctypes.pythonapi))
-
-
-def enqueue_function(state: LaunchState) -> Callable[..., Any]:
-    """`enqueue`, writing where the state says. A built-in costs 20 ns to call; ctypes takes 300."""
-    function: Callable[..., Any] = _new_builtin(
-        ctypes.addressof(_enqueue_definition()), ctypes.addressof(state), None
-    )
-    return function
 
 
 class Sink(Protocol):
@@ -99,7 +69,7 @@ class Launcher:
         }
         for field, value in objects.items():
             setattr(connection.state, field, id(value))
-        self.enqueue: Callable[..., Task | None] = enqueue_function(connection.state)
+        self.enqueue: Callable[..., Task | None] = connection.builtin("enqueue")
 
     def submit(
         self,

@@ -15,10 +15,10 @@ import numpy as np
 from aicore_sim import lang as pl
 from aicore_sim.compiled import TensorSpec
 from aicore_sim.compiler import compile_kernel
-from orchestrator.connection import host_code
 from orchestrator.device import Device
 from orchestrator.examples import bundled
 from orchestrator.jobs.inside import default_id
+from orchestrator.launch.builtins import host_code
 from orchestrator.pool import protocol
 from orchestrator.pool.protocol import Submission
 from orchestrator.program import MODULE_NAME, open_and_run

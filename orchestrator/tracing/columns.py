@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.connection import host_code
+from orchestrator.launch.builtins import host_code
 from orchestrator.native_code import native_code
 from orchestrator.tracing.layouts import Field
 from runtime.machine_code import LoadedObject

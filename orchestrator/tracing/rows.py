@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.connection import host_code
+from orchestrator.launch.builtins import host_code
 from orchestrator.tracing.layouts import LONGEST_NUMBER, TEXT, THOUSANDTHS, WHOLE, Field
 
 _ROWS_AT_ONCE = 4096

@@ -25,10 +25,8 @@ from runtime.board import (
 )
 from runtime.native.functions import native
 from runtime.native.pointers import address_of, at, words_at
-from runtime.native.submissions import scalars_of, shadow_of, tensors_of
-from runtime.native.system import memset
+from runtime.native.submissions import make_unwritten, scalars_of, tensors_of
 from runtime.native.waiting import ring
-from runtime.shadow_states import UNWRITTEN
 
 
 @native
@@ -66,7 +64,4 @@ def _renew(board: Board, submission: Submission) -> None:
         words = words_at(address_of(board) + buffer.offset)
         for index in range(((buffer.elements << buffer.item_shift) + 7) // 8):
             words[index] = pattern
-    elif contents == RENEW_UNWRITTEN:
-        memset(shadow_of(board, buffer), UNWRITTEN, buffer.elements)
-    buffer.marked, buffer.tracked = False, contents == RENEW_UNWRITTEN
-    buffer.unwritten = buffer.elements
+    make_unwritten(board, buffer, contents == RENEW_UNWRITTEN)

@@ -12,7 +12,9 @@ from runtime.board import (
 )
 from runtime.native.functions import native
 from runtime.native.pointers import address_of, array_at, at, size_of, words_at
+from runtime.native.system import memset
 from runtime.records import I64, Array
+from runtime.shadow_states import UNWRITTEN
 
 
 @native
@@ -59,6 +61,13 @@ def bind_arguments(board: Board, recording: int, binding: Binding) -> None:
 @native
 def shadow_of(board: Board, buffer: Buffer) -> int:
     return address_of(board) + buffer.offset + board.shadow_distance
+
+
+@native
+def make_unwritten(board: Board, buffer: Buffer, is_checked: bool) -> None:
+    if is_checked:
+        memset(shadow_of(board, buffer), UNWRITTEN, buffer.elements)
+    buffer.marked, buffer.tracked, buffer.unwritten = False, is_checked, buffer.elements
 
 
 @native

@@ -257,3 +257,11 @@ def test_a_scope_works_in_an_exit_stack(device):
             pass
         assert device.statistics().scope_depth == 1
     assert device.statistics().scope_depth == 0
+
+
+def test_a_reused_temporary_takes_each_fill_exactly(device):
+    for fill in (0.0, -0.0, 1, 1.0, 2.5, 0, np.float32(3), True) * 2:
+        with device.scope():
+            assert device.alloc(4, fill=fill).numpy().tobytes() == np.full(4, fill, "f4").tobytes()
+        with device.scope(), pytest.raises(RingsideError, match="uninitialized"):
+            device.alloc(4).numpy()
