@@ -260,8 +260,8 @@ def test_a_scope_works_in_an_exit_stack(device):
 
 
 def test_a_reused_temporary_takes_each_fill_exactly(device):
-    for fill in (0.0, -0.0, 1, 1.0, 2.5, 0, np.float32(3), True) * 2:
+    for value in (0.0, -0.0, 1, 1.0, 2.5, 0, np.float32(3), True) * 2:
         with device.scope():
-            assert device.alloc(4, fill=fill).numpy().tobytes() == np.full(4, fill, "f4").tobytes()
+            assert bytes(device.alloc(4, fill=value).numpy()) == bytes(np.full(4, value, "f4"))
         with device.scope(), pytest.raises(RingsideError, match="uninitialized"):
             device.alloc(4).numpy()
