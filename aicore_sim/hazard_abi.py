@@ -144,6 +144,7 @@ class Line(Record):
     stale: I64  # bit n: GM's element n has been written since the line came in
     foreign: I64  # bit n: by another core, so that its tag is a state of `runtime.races` instead
     # For each element: the tag of the write that made it stale, else of its scalar store, or 0.
+    # Only as many are allocated as the line has elements.
     tags: Annotated[Array[I32], Inline(CACHE_LINE)]
 
 
@@ -179,8 +180,8 @@ class Hazards(Record):
     line_count: I64
     dirty_count: I64
     meetings: I64  # counts the barriers, FIFO operations and signals
-    spare_lines: Line
-    spare_count: I64
+    spare_lines: Annotated[Array[I64], Inline(4)]  # a list for each `item_shift`
+    spare_bytes: I64
     quick_lines: Annotated[Array[QuickLine], Inline(1 << QUICK_LINE_BITS)]
 
     cells: Array[I64]  # for each buffer's slot: how many of its marks are set, or -1 for all

@@ -8,7 +8,7 @@ from runtime.native.system import allocate, free, memset, reserve_pages
 from runtime.records import CACHE_LINE
 
 _BUCKETS = 65_521  # a prime, so that neighbours stay neighbours and strides do not collide
-_MOST_SPARES = 1 << 16
+_MOST_SPARE_BYTES = 24 << 20
 
 
 @native
@@ -41,14 +41,19 @@ def find_line(hazards: Hazards, number: int) -> Line:
 
 
 @native
+def _line_bytes(shift: int) -> int:
+    return size_of(Line) - 4 * (CACHE_LINE - (CACHE_LINE >> shift))
+
+
+@native
 def bring_in(hazards: Hazards, number: int, tag: int, shift: int) -> Line:
-    line = hazards.spare_lines
+    line = at(Line, hazards.spare_lines[shift])
     if line:
-        hazards.spare_lines = line.newer
-        hazards.spare_count -= 1
+        hazards.spare_lines[shift] = address_of(line.newer)
+        hazards.spare_bytes -= _line_bytes(shift)
         memset(address_of(line.tags), 0, 4 * CACHE_LINE >> shift)
     else:
-        line = at(Line, allocate(size_of(Line)))
+        line = at(Line, allocate(_line_bytes(shift)))
     line.number, line.item_shift, line.fill_tag = number, shift, tag
     line.dirty = line.stale = line.foreign = 0
     line.meetings = hazards.meetings
@@ -84,8 +89,9 @@ def forget(hazards: Hazards, line: Line) -> None:
         hazards.newest_line = line.older
     hazards.line_count -= 1
     hazards.dirty_count -= line.dirty
-    if hazards.spare_count < _MOST_SPARES:
-        line.newer, hazards.spare_lines = hazards.spare_lines, line
-        hazards.spare_count += 1
+    if hazards.spare_bytes < _MOST_SPARE_BYTES:
+        line.newer = at(Line, hazards.spare_lines[line.item_shift])
+        hazards.spare_lines[line.item_shift] = address_of(line)
+        hazards.spare_bytes += _line_bytes(line.item_shift)
     else:
         free(address_of(line))

@@ -1,11 +1,12 @@
-"""The state of each flag, and the clocks that flags and barriers pass between pipes."""
+"""The state of each flag, and the clock that it carries from one pipe to another."""
 
 from collections.abc import Iterator
 
 from aicore_sim import abi, hazard_abi
-from aicore_sim.compiler import ir, numerics
+from aicore_sim.compiler import ir
 from aicore_sim.compiler.element_types import I64
-from aicore_sim.compiler.hazards.sites import Sites, clock_of, fail, number_of
+from aicore_sim.compiler.hazards.clocks import Clocks
+from aicore_sim.compiler.hazards.sites import Sites, fail
 from aicore_sim.compiler.instructions.flags import FLAG_IDS, SET_FLAG, WAIT_FLAG
 from aicore_sim.compiler.llvm_text import Reg, Variable
 from aicore_sim.compiler.lowering import Lowering
@@ -16,20 +17,6 @@ _CLOCK_BYTES = CLOCK_LANES * I64.size
 # A flag's state is one of these, or else the site that set it.
 _SET_UNCHECKED, _CLEAR, _AWAITED = -1, -2, -3
 Pair = tuple[Pipe, Pipe]  # the source, and the destination
-
-
-def send(lowering: Lowering, pipe: Pipe) -> Reg:
-    """A clock that covers the pipe's work so far, and none of its later work."""
-    code, address = lowering.code, clock_of(lowering, pipe)
-    clock = code.load(address, I64, CLOCK_LANES)
-    own_lane = [int(lane == number_of(pipe)) for lane in range(CLOCK_LANES)]
-    code.store(address, clock + code.vector(own_lane, I64))
-    return clock
-
-
-def receive(lowering: Lowering, pipe: Pipe, clock: Reg) -> None:
-    code, address = lowering.code, clock_of(lowering, pipe)
-    code.store(address, numerics.maximum(code.load(address, I64, CLOCK_LANES), clock))
 
 
 def _pair_of(op: ir.Op) -> Pair:
@@ -48,10 +35,10 @@ def _sets_in_reach(wait: ir.Op, following: ir.Block) -> Iterator[ir.Op]:
 
 
 class Flags(ir.Check):
-    """A wait that nothing set is always reported, and the rest only with `hazards`."""
+    """A wait that nothing set is always reported, and the rest only with `clocks`."""
 
-    def __init__(self, program: ir.Program, sites: Sites, hazards: bool) -> None:
-        self._sites, self._hazards = sites, hazards
+    def __init__(self, program: ir.Program, sites: Sites, clocks: Clocks | None) -> None:
+        self._sites, self._clocks = sites, clocks
         self._pairs: dict[Pair, list[ir.Index]] = {}  # with their flags' ids
         self._late_sets: dict[ir.Op, list[ir.Op]] = {}  # by wait
         for block in ir.blocks(program.body):
@@ -61,7 +48,7 @@ class Flags(ir.Check):
                 if isinstance(op, ir.Op) and op.instruction is WAIT_FLAG:
                     self._late_sets[op] = list(_sets_in_reach(op, block[position + 1 :]))
         self._states: dict[Pair, Reg] = {}
-        self._clocks: dict[Pair, Reg] = {}
+        self._saved: dict[Pair, Reg] = {}
         # Where a pair's ids are all known, its clocks can stay in registers instead.
         self._held: dict[tuple[Pair, ir.Index], Variable] = {}
 
@@ -70,10 +57,10 @@ class Flags(ir.Check):
         for pair, ids in self._pairs.items():
             self._states[pair] = code.stack_space(FLAG_IDS * I64.size)
             code.store(self._states[pair], code.constant(_CLEAR, I64, FLAG_IDS))
-            if self._hazards and all(type(n) is int for n in ids):
+            if self._clocks and all(type(n) is int for n in ids):
                 self._held |= {(pair, n): Variable(code, I64, CLOCK_LANES) for n in set(ids)}
-            elif self._hazards:
-                self._clocks[pair] = code.stack_space(FLAG_IDS * _CLOCK_BYTES)
+            elif self._clocks:
+                self._saved[pair] = code.stack_space(FLAG_IDS * _CLOCK_BYTES)
 
     def before(self, lowering: Lowering, op: ir.Op) -> None:
         if op.instruction is SET_FLAG:
@@ -81,8 +68,6 @@ class Flags(ir.Check):
             self._end_early_waits(lowering, op)
         elif op.instruction is WAIT_FLAG:
             self._wait(lowering, op)
-        elif self._hazards and (op.pipe is Pipe.ALL or op.instruction.waits_for_blocks):
-            lowering.service(hazard_abi.DRAIN_PIPES)
 
     def _flag(self, lowering: Lowering, op: ir.Op) -> Reg:
         return self._states[_pair_of(op)] + lowering.reg(op.operands[0]) * I64.size
@@ -91,11 +76,13 @@ class Flags(ir.Check):
         code, pair, site = lowering.code, _pair_of(op), _SET_UNCHECKED
         number, flag = lowering.reg(op.operands[0]), self._flag(lowering, op)
         state = code.load(flag, I64)
-        if held := self._held.get((pair, op.operands[0])):
-            held.set(send(lowering, pair[0]))
-        elif self._hazards:
-            code.store(self._clocks[pair] + number * _CLOCK_BYTES, send(lowering, pair[0]))
-        if self._hazards and not op.place.allows("pipe-hazard"):
+        if self._clocks and (held := self._held.get((pair, op.operands[0]))):
+            held.set(self._clocks.send(lowering, pair[0]))
+        elif self._clocks:
+            code.store(
+                self._saved[pair] + number * _CLOCK_BYTES, self._clocks.send(lowering, pair[0])
+            )
+        if self._clocks and not op.place.allows("pipe-hazard"):
             site = self._sites.new(lowering, op, pair[1].name)
             with code.when(state >= 0, rarely=True):
                 fail(lowering, hazard_abi.SET_TWICE, code.constant(site), state, number)
@@ -126,15 +113,15 @@ class Flags(ir.Check):
     def _consume(self, lowering: Lowering, op: ir.Op) -> None:
         code, pair = lowering.code, _pair_of(op)
         code.store(self._flag(lowering, op), code.constant(_CLEAR))
-        if held := self._held.get((pair, op.operands[0])):
-            receive(lowering, pair[1], held.get())
-        elif self._hazards:
-            saved = self._clocks[pair] + lowering.reg(op.operands[0]) * _CLOCK_BYTES
-            receive(lowering, pair[1], code.load(saved, I64, CLOCK_LANES))
+        if self._clocks and (held := self._held.get((pair, op.operands[0]))):
+            self._clocks.receive(lowering, pair[1], held.get())
+        elif self._clocks:
+            saved = self._saved[pair] + lowering.reg(op.operands[0]) * _CLOCK_BYTES
+            self._clocks.receive(lowering, pair[1], code.load(saved, I64, CLOCK_LANES))
 
     def finish(self, lowering: Lowering) -> None:
         code = lowering.code
-        for states in self._states.values() if self._hazards else ():
+        for states in self._states.values() if self._clocks else ():
             is_set = code.load(states, I64, FLAG_IDS) >= 0
             with code.when(is_set.any(), rarely=True):
                 number = is_set.first()

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from aicore_sim import hazard_abi as abi
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.element_types import BOOL
-from aicore_sim.compiler.hazards.flags import receive, send
+from aicore_sim.compiler.hazards.clocks import Clocks
 from aicore_sim.compiler.hazards.sites import (
     Sites,
     call,
@@ -36,8 +36,8 @@ def _accesses(op: ir.Op) -> list[tuple[ir.Tile, bool]]:
 
 
 class OnChipOrder(ir.Check):
-    def __init__(self, program: ir.Program, ops: list[ir.Op], sites: Sites) -> None:
-        self._sites = sites
+    def __init__(self, program: ir.Program, ops: list[ir.Op], sites: Sites, clocks: Clocks) -> None:
+        self._sites, self._clocks = sites, clocks
         self._tensor_count = max((tensor.slot + 1 for tensor in program.tensors), default=0)
         self._sets = {each: group[0] for group in overlapping_buffers(ops) for each in group}
         self._ledgers: dict[Hashable, int] = {}
@@ -106,7 +106,7 @@ class OnChipOrder(ir.Check):
         for tile, writes in _accesses(op):
             self._tell(lowering, op, tile, writes)
         if _feeds_product(op):
-            receive(lowering, Pipe.M, send(lowering, op.pipe))
+            self._clocks.receive(lowering, Pipe.M, self._clocks.send(lowering, op.pipe))
 
     def _tell(self, lowering: Lowering, op: ir.Op, tile: ir.Tile, writes: bool) -> None:
         storage, ledger = tile.storage, self._ledger(tile.storage)

@@ -14,8 +14,6 @@ from aicore_sim.compiler.lowering import VECTOR_BYTES, Lowering, lanes_for
 from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 
-_TRANSPOSE_BLOCK = 8
-
 
 def fill(lowering: Lowering, tile: ir.Tile, value: ir.Value) -> None:
     lanes = lanes_for([tile], tile.shape[1])
@@ -37,7 +35,9 @@ def _lower_move(lowering: Lowering, op: ir.Op) -> None:
 
 def _lower_transpose(lowering: Lowering, op: ir.Op) -> None:
     (source,), target = op.operands, op.result
-    side = math.gcd(*source.shape, _TRANSPOSE_BLOCK)
+    # A block must fit the registers, and only AVX-512 zips 16 narrow lanes in one instruction.
+    is_wide = source.dtype.size == 2 and "avx512f" in lowering.code.module.features
+    side = math.gcd(*source.shape, 16 if is_wide else 8)
     half = side // 2
     zips = [[k // 2 + start + k % 2 * side for k in range(side)] for start in (0, half)]
     with lowering.over(target.valid, side, side) as (row, column):
