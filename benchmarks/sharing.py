@@ -2,6 +2,7 @@
 
 import asyncio
 import compileall
+import concurrent.futures
 import contextlib
 import itertools
 import os
@@ -28,6 +29,15 @@ TASK_SUBMIT = ("-c", "import sys; from orchestrator.jobs.command import main; sy
 ORIGINAL_POLL = 0.2
 REFILL_SECONDS = 0.3  # untimed, for the pool to replace the spare that the last run used
 SWEEP_CASES = 8
+QUEUED_JOBS = 16
+
+# The body of a `main`, the MiB that it is sent, and the bytes that must come back.
+LARGE_JOBS = {
+    "100 MB of output": ("for _ in range(100): print('x' * 999_999)", 0, 100_000_000),
+    "200,000 lines of output": ("for line in range(200_000): print(f'{line:9}')", 0, 2_000_000),
+    "a 30 MiB argument file": ("assert len(open('in', 'rb').read()) == 30 << 20", 30, 0),
+    "a 100 MB result file": ("open('out', 'wb').write(bytes(100_000_000))", 0, 100_000_000),
+}
 
 # Keeps one AICore worker busy for about a sixth of a second.
 SWEEP_PROGRAM = """
@@ -113,14 +123,10 @@ def warm_pool() -> Iterator[Row]:
 
     command = partial(python, "-m", "orchestrator", "run", "vector_example", "--pool", "local")
     new = rested(vector_example)
-    floor = partial(python, "-c", "import zmq, msgpack")
-    yield compare(
-        "a process that only imports zmq and msgpack", floor, vector_example, "a new process"
-    )
     with pool():
         for name, ours in (("`run --pool`", command), ("asyncio client", from_python)):
             name = f"vector_example on a warm pool, {name}"
-            yield compare(name, rested(ours), new, "a new process", must=1 / 5)
+            yield compare(name, rested(ours), new, "a new process", must=1 / 5, repeats=11)
         name = "the same, back to back"
         yield compare(
             name,
@@ -130,6 +136,40 @@ def warm_pool() -> Iterator[Row]:
             per=10,
             repeats=1,
         )
+
+
+def large_jobs(folder: Path) -> Iterator[Row]:
+    def run(returned: int, *options: str) -> None:
+        (out := folder / "out").unlink(missing_ok=True)
+        command = [sys.executable, "-m", "orchestrator", "run", "large.py", *options]
+        env = os.environ | {"PYTHONPATH": str(PACKAGES_ROOT), "PYTHONUNBUFFERED": ""}
+        with open(folder / "log", "wb") as log:
+            subprocess.run(command, cwd=folder, env=env, stdout=log, check=True)
+        sizes = (path.stat().st_size for path in (out, folder / "log") if path.exists())
+        assert 0 < sum(sizes) - returned < 200  # the summary
+
+    with pool():
+        for name, (body, sent, returned) in LARGE_JOBS.items():
+            (folder / "large.py").write_text(f"def main(dev):\n    {body}\n")
+            (folder / "in").write_bytes(bytes(sent << 20))
+            ours = rested(partial(run, returned, "--pool=local", "--send=in"))
+            new = rested(partial(run, returned))
+            yield compare(f"`run --pool` with {name}", ours, new, "a new process", repeats=3)
+
+
+def queued_clients() -> Row:
+    async def together() -> None:
+        results = await asyncio.gather(*(Pool().run("vector_example") for _ in range(QUEUED_JOBS)))
+        assert [result.status for result in results] == [0] * QUEUED_JOBS
+
+    def two_at_a_time() -> None:
+        with concurrent.futures.ThreadPoolExecutor(2) as threads:
+            list(threads.map(lambda _: vector_example(), range(QUEUED_JOBS)))
+
+    with pool("--device", "0-1"):
+        name = f"{QUEUED_JOBS} clients queued for a pool's two devices"
+        ours = rested(lambda: asyncio.run(together()))
+        return compare(name, ours, two_at_a_time, "new processes", per=QUEUED_JOBS, repeats=1)
 
 
 def sweep(folder: Path) -> Row:
@@ -164,4 +204,6 @@ def rows() -> Iterator[Row]:
         )
         yield hand_over(Path(name))
         yield from warm_pool()
+        yield from large_jobs(Path(name))
+        yield queued_clients()
         yield sweep(Path(name))

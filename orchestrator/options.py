@@ -1,7 +1,18 @@
 """What the command lines of `python -m orchestrator` and `task-submit` have in common."""
 
 import argparse
+import sys
 from collections.abc import Callable
+
+from runtime.streams import fill_closed_streams
+
+
+def discard_closed_output() -> None:
+    """Python makes a stream None if it was closed from the start, as by `>&-`."""
+    fill_closed_streams()
+    for descriptor, name in enumerate(("stdout", "stderr"), 1):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(descriptor, "w", errors="replace", closefd=False))  # noqa: SIM115
 
 
 def help_formatter(prog: str) -> argparse.HelpFormatter:

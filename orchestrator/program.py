@@ -110,7 +110,7 @@ def _run(
             on_error(error)
             status = FAILED
         except Exception as error:
-            traceback.print_exc()
+            print_traceback(error, path)
             device._note_ending(error)
             on_error(error)
             status = FAILED
@@ -119,6 +119,16 @@ def _run(
         device.close()
     _print_summary(path, device, comparisons, seconds, status)
     return status
+
+
+def print_traceback(error: Exception, program: Path) -> None:
+    """As `python FILE` would: without the frames that loaded and called it."""
+    start = error.__traceback__
+    while start and start.tb_frame.f_code.co_filename != str(program):
+        start = start.tb_next
+    if start is None and not isinstance(error, SyntaxError):  # it did not come through the program
+        start = error.__traceback__
+    traceback.print_exception(type(error), error, start)
 
 
 def _call_main(main: Callable[[Device], object], device: Device) -> int:

@@ -5,7 +5,6 @@ pytest_plugins = ["orchestrator.pytest_plugin"]
 
 import contextlib
 import functools
-import time
 import warnings
 from collections.abc import Generator, Iterator
 
@@ -34,7 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "platforms(*names): skip the test on any other --platform")
     try:
-        config.stash[_PLATFORM] = load_chip(config.getoption("platform")).name
+        config.stash[_PLATFORM] = _chip_name(config.getoption("platform"))
         given = config.getoption("device")
         config.stash[_IDS] = (held_ids() or [0]) if given is None else parse_ids(given)
         for device_id in [] if given is None else config.stash[_IDS]:
@@ -45,6 +44,11 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(f"--device: {error}") from None
 
 
+@functools.cache
+def _chip_name(platform: str) -> str:
+    return load_chip(platform).name
+
+
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     platform = config.stash[_PLATFORM]
     for item in items:
@@ -52,7 +56,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             # simpler's tests give one list, and call the simulators a5sim and a2a3sim.
             groups = ([each] if isinstance(each, str) else each for each in marker.args)
             try:
-                names = [load_chip(name).name for group in groups for name in group]
+                names = [_chip_name(str(name)) for group in groups for name in group]
             except UsageError as error:  # a typing mistake would skip the test for ever
                 raise pytest.UsageError(f"{item.nodeid}: {error.message}") from None
             if not names:
@@ -108,13 +112,10 @@ def _drains_clean(device: Device) -> bool:
     """Whether the device is as good as new. Raises a task's error that the test never saw."""
     __tracebackhide__ = True
     device.submit(None)  # only a device that still works can retire this
-    deadline = time.monotonic() + _DRAIN_SECONDS
-    while device.statistics().unretired:
-        if time.monotonic() > deadline:
-            busy = "; ".join(device.running()) or "the device does not answer"
-            warnings.warn(f"dropped the tasks that the test left running: {busy}", stacklevel=1)
-            return False
-        time.sleep(0.0002)
+    if not device._connection.wait_until(device._connection.state.submitted, _DRAIN_SECONDS):
+        busy = "; ".join(device.running()) or "the device does not answer"
+        warnings.warn(f"dropped the tasks that the test left running: {busy}", stacklevel=1)
+        return False
     device.wait()
     left = device.statistics()
     return not (left.failures or left.scope_depth or left.scope_bytes or left.peers)

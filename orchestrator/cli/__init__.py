@@ -8,7 +8,7 @@ import importlib
 import os
 import sys
 
-from orchestrator.options import help_formatter
+from orchestrator.options import discard_closed_output, help_formatter
 from orchestrator.statuses import BROKEN_PIPE, INTERRUPTED, Refusal
 
 _COMMANDS = {
@@ -22,6 +22,7 @@ _COMMANDS = {
 
 
 def main(argv: list[str]) -> int:
+    discard_closed_output()
     parser = argparse.ArgumentParser(
         prog="python -m orchestrator",
         description="Ringside: a task runtime and checking simulator for Ascend-style NPUs.",
@@ -45,8 +46,7 @@ def main(argv: list[str]) -> int:
     options.program_arguments = argv[split + 1 :]
     try:
         status: int = module.execute(options)
-        if sys.stdout:
-            sys.stdout.flush()
+        sys.stdout.flush()
     except BrokenPipeError:  # as under `head`
         os._exit(BROKEN_PIPE)  # a normal exit would try to flush again
     except Refusal as error:

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import traceback
 
 from orchestrator.cli.device_options import add_device_options, settings_from
 from orchestrator.examples import find_program
@@ -26,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from aicore_sim.lang import Kernel
     from orchestrator.inspection import arguments, report
-    from orchestrator.program import load_program
+    from orchestrator.program import load_program, print_traceback
     from runtime.errors import RingsideError, UsageError
     from runtime.settings import load_settings
 
@@ -54,7 +53,7 @@ def execute(options: argparse.Namespace) -> int:
     except RingsideError as error:
         print(f"error: {error}", file=sys.stderr)
         return FAILED
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        print_traceback(error, path)
         return FAILED
     return 0

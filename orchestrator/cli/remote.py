@@ -64,10 +64,10 @@ def reporting_errors() -> Iterator[None]:
 
 def show(stream: str, text: str) -> None:
     """Print a job's output as the bytes that it wrote."""
-    if file := getattr(sys, stream):  # None if it was closed from the start
-        file.flush()
-        file.buffer.write(text.encode(errors="surrogateescape"))
-        file.flush()
+    file = getattr(sys, stream)
+    file.flush()
+    file.buffer.write(text.encode(errors="surrogateescape"))
+    file.flush()
 
 
 def explain(result: "Result") -> None:

@@ -36,8 +36,7 @@ def execute(options: argparse.Namespace) -> int:
     if options.pool is None:
         return _run_here(options)
     status = _run_in_pool(options)
-    if sys.stderr:
-        sys.stderr.flush()
+    sys.stderr.flush()
     os._exit(status)  # taking the interpreter apart would add a tenth to a small job
 
 
@@ -88,13 +87,12 @@ def _run_in_pool(options: argparse.Namespace) -> int:
         )
         with Exchange(options.pool, options.keys, submission, remote.show) as exchange:
             result = exchange.wait()
-        if trace:
-            names = [name for name in result.files if os.path.dirname(name) == _JOB_TRACE]
-            files = {os.path.basename(name): result.files.pop(name) for name in names}
-            if folder.PAGE in files:
-                folder.clear(trace)
-                paths = {name: folder.write(trace, name, [files[name]]) for name in files}
-                _show_trace(paths[folder.PAGE])
         remote.explain(result)
+        names = [name for name in result.files if trace and os.path.dirname(name) == _JOB_TRACE]
+        files = {os.path.basename(name): result.files.pop(name) for name in names}
         remote.save_files(result.files, sent=submission.files)
+        if files and folder.PAGE in files:
+            folder.clear(trace)
+            paths = {name: folder.write(trace, name, [files[name]]) for name in files}
+            _show_trace(paths[folder.PAGE])
     return result.status

@@ -7,7 +7,7 @@ import sys
 from orchestrator.jobs.folder import StateFolder
 from orchestrator.jobs.request import DEFAULT_MAX_TIME, positive_integer, seconds
 from orchestrator.jobs.submit import submit
-from orchestrator.options import help_formatter
+from orchestrator.options import discard_closed_output, help_formatter
 from orchestrator.statuses import BROKEN_PIPE, SUPERVISOR_FAILED, Refusal
 
 # Each is an option's destination, and the function of that name in `manage`.
@@ -22,6 +22,7 @@ _REFUSED = {
 
 
 def main() -> int:
+    discard_closed_output()
     try:
         options, subcommand = _parse(sys.argv[1:])
         if subcommand is None:

@@ -76,9 +76,11 @@ class Job(NamedTuple):
         return True
 
     def remove(self) -> None:
-        for name in os.listdir(self.path):
-            os.unlink(os.path.join(self.path, name))
-        os.rmdir(self.path)
+        with contextlib.suppress(FileNotFoundError):  # another process is removing it too
+            for name in os.listdir(self.path):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(os.path.join(self.path, name))
+            os.rmdir(self.path)
 
     def _survivors(self) -> list[int]:
         return processes.marked(self.record.mark, self.id)

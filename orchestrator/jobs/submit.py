@@ -17,7 +17,6 @@ from orchestrator.jobs.job import GIVE_UP, KILL, Job, find_job
 from orchestrator.jobs.request import DEFAULT_TIMEOUT, Request, parse_ids
 from orchestrator.jobs.supervisor import STOP_SIGNALS, Supervisor
 from orchestrator.statuses import FAILED, INTERRUPTED, TERMINATED, Refusal
-from runtime.streams import fill_closed_streams
 
 _PLACES_IDS = r"\{\}|\$\{?TASK_DEVICE|--device|(?<!\S)-d [0-9]"
 # Several commands, a here-document, or an ending after which bash takes no argument.
@@ -31,7 +30,6 @@ def submit(folder: StateFolder, options: argparse.Namespace) -> int:
         raise Refusal("--interactive needs --run and a terminal")
     request = _request(options)
     environment = job_environment(options.env, options.env_file)
-    fill_closed_streams()
     # A job may outlive its caller, so it must not keep the caller's pipes and locks open.
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     # Held back until each process has its handlers, so that a stop is always an orderly one.

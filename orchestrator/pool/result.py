@@ -1,6 +1,7 @@
 """How a job ended, put together from a pool's messages."""
 
 import codecs
+import io
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -35,7 +36,7 @@ class Collector:
         self._on_output = on_output or (lambda stream, text: self._output[stream].append(text))
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {stream: decoder("surrogateescape") for stream in self._output}
-        self._files: dict[str, list[bytes]] = {}
+        self._files: dict[str, io.BytesIO] = {}
 
     def take(self, message: Message) -> None:
         match message:
@@ -44,7 +45,7 @@ class Collector:
             case ["stdout" | "stderr" as stream, bytes(data)]:
                 self._on_output(stream, self._decoders[stream].decode(data))
             case ["file", str(name), bytes(data)] if is_inside_folder(name):
-                self._files.setdefault(name, []).append(data)
+                self._files.setdefault(name, io.BytesIO()).write(data)
             case ["done", int(status), devices, error]:
                 for stream, decoder in self._decoders.items():
                     if rest := decoder.decode(b"", final=True):
@@ -54,7 +55,7 @@ class Collector:
                     "".join(self._output["stdout"]),
                     "".join(self._output["stderr"]),
                     error and _rebuilt(*error),
-                    {name: b"".join(pieces) for name, pieces in self._files.items()},
+                    {name: file.getvalue() for name, file in self._files.items()},
                     list(devices),
                 )
             case _:

@@ -146,7 +146,8 @@ def _run(
     def answer_early() -> None:
         # Files are returned only when no process is left to write to them.
         with contextlib.suppress(OSError):
-            if os.read(program.passed, 1) and not any(_written(workspace, submission)):
+            passed = os.read(program.passed, 1) and not supervisor.reason
+            if passed and not any(_written(workspace, submission)):
                 pool.sendall(protocol.pack(["done", 0, supervisor.devices, None]))
                 time.sleep(_HEAD_START_SECONDS)
             os.write(program.passed, b"!")

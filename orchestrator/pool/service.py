@@ -22,6 +22,7 @@ from runtime import logs
 from runtime.processes import start_module
 
 MAX_JOBS = 256
+_FEW_BYTES, _GATHERING_SECONDS = 16 << 10, 0.002
 
 Send = Callable[[Message], Awaitable[None]]
 log = logs.logger()
@@ -243,3 +244,5 @@ async def _relay_output(stream: str, pipe: int, send: Send, job: asyncio.Task[Me
             if not data:
                 return
             await send([stream, data])
+            if len(data) < _FEW_BYTES:  # let lines gather, or the job would wake us for each
+                await asyncio.wait([job], timeout=_GATHERING_SECONDS)

@@ -65,7 +65,7 @@ def serve(warm: bool, started: int, passed: int, error_file: int) -> int:
     spare = _warm_device() if warm else None
     np.random.seed()  # or every job would draw the nursery's numbers
     sys.stdout, sys.stderr = _by_line(1, "surrogateescape"), _by_line(2, "backslashreplace")
-    preloaded = set(sys.modules)
+    preloaded, pid = set(sys.modules), os.getpid()
     with open(started, "rb") as pipe:
         message = pipe.read()
     if not message:
@@ -81,7 +81,8 @@ def serve(warm: bool, started: int, passed: int, error_file: int) -> int:
         return device
 
     def finish_early(device: Device) -> None:
-        if not _needs_an_ordinary_exit(sys.modules.keys() - preloaded):
+        is_a_fork = os.getpid() != pid
+        if not is_a_fork and not _needs_an_ordinary_exit(sys.modules.keys() - preloaded):
             _exit_quickly(device, passed)
 
     def leave_error(error: Exception) -> None:

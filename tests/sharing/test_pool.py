@@ -157,6 +157,18 @@ async def test_what_a_job_leaves_for_its_exit_is_done(address, program, setup):
     assert (result.files, result.stderr) == ({"out": b"1"}, "")
 
 
+async def test_a_forked_child_that_passes_does_not_answer_for_the_job(address, program):
+    path = program("""
+        import os, sys
+        def main(dev):
+            if child := os.fork():
+                os.waitpid(child, 0)
+                sys.exit("the parent failed")
+    """)
+    result = await Pool(address).run(path)
+    assert result.status == 1 and "the parent failed" in result.stderr
+
+
 async def test_a_job_that_is_answered_early_leaves_nothing_behind(module_host, address, program):
     path = program("""
         import atexit, os
@@ -207,6 +219,9 @@ async def test_errors_come_back_with_their_class_and_kind(address, program):
     result = await pool.run(program("def main(dev): 1 / 0"))
     assert (result.status, result.error.kind) == (1, "exception")
     assert "ZeroDivisionError" in result.error.message
+    assert result.stderr.count("  File ") == 1  # the program's own frame
+    result = await pool.run(program("def main(dev) pass"))
+    assert "SyntaxError" in result.stderr and result.stderr.count("  File ") == 1
     assert (await pool.run("no_such_example")).status == 2
     assert (await pool.run("vector_example", settings={"wrokers": 1})).error.kind == "config"
     assert "serves device 2,3" in (await pool.run("vector_example", device=0)).error.message

@@ -208,3 +208,9 @@ def test_it_imports_nothing_heavy(host):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "orchestrator.jobs.submit" in imported
     assert not imported & {"numpy", "numba", "llvmlite", "zmq", "structlog"}
+
+
+@pytest.mark.parametrize(("arguments", "status"), [("--run 'echo lost; exit 3'", 3), ("--list", 0)])
+def test_output_that_is_closed_from_the_start_is_dropped(host, arguments, status):
+    result = host.run("bash", "-c", f"task-submit {arguments} >&-")
+    assert (result.returncode, result.stderr) == (status, "")
