@@ -60,6 +60,9 @@ FAMILIES = {
         "pl.axpy(2, a, b)": "np.add(np.multiply(a, dtype(2), out=t), b, out=o)",
         "pl.sub_relu(a, b)": "np.fmax(np.subtract(a, b, out=t), dtype(0), out=o)",
     },
+    "chain": {
+        "(a + b) * a + b": "np.add(np.multiply(np.add(a, b, out=t), a, out=t), b, out=o)",
+    },
     "predicate": {
         "a < b": "np.less(a, b, out=o)",
         "pl.select(a < b, a, b)": "np.where(a < b, a, b)",

@@ -83,6 +83,7 @@ def join(b: Builder, values: Sequence[Any], reusable: Collection[Any] = ()) -> A
         if first in reusable and (first.memory, first.viewed) == (memory, viewed):
             return first
         variable = _storage_variable(first, memory)
+        variable.name = next(x.name for x in values if not isinstance(x, ir.Window))
         variable.viewed = viewed
         return variable
     parts = [join(b, column, reusable) for column in zip(*map(_parts, values), strict=True)]
@@ -91,10 +92,11 @@ def join(b: Builder, values: Sequence[Any], reusable: Collection[Any] = ()) -> A
     return first if all(map(_same, parts, _parts(first))) else _rebuilt(first, parts)
 
 
-def mixed_view_problem(name: str, buffer: ir.Buffer, consequence: str) -> str:
+def mixed_view_problem(name: str | None, buffer: ir.Buffer, consequence: str) -> str:
     """For a variable that is a copy of a view, where that would show."""
+    label = f"`{name}`" if name else "a tile that is used later"
     return (
-        f"{name} is a view of {buffer.label} on one path to this line and a separate tile on "
+        f"{label} is a view of {buffer.label} on one path to this line and a separate tile on "
         f"another, so {consequence}. Write `pl.copy(...)` around the view, or keep both in slots "
         "of the buffer."
     )

@@ -51,9 +51,7 @@ class Lifetimes:
         for op, live in reversed(self.after.items()):
             if isinstance(window := op.writes, ir.Window):
                 stale = [
-                    mixed_view_problem(
-                        "a name that is read later", buffer, "it would miss this write"
-                    )
+                    mixed_view_problem(tile.name, buffer, "it would miss this write")
                     for tile in live
                     for buffer in filter(window.buffer.overlaps, tile.viewed)
                 ]

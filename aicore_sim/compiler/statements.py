@@ -100,10 +100,7 @@ class FunctionReader(ExpressionReader):
         if ir.is_buffer_view(old):  # in place, as with a view in numpy
             self._set_item(old, ..., value)
         elif isinstance(old, ir.Tile) and old.storage.viewed:
-            name, buffer = (
-                f"`{ast.unparse(target)}`",
-                min(old.storage.viewed, key=lambda x: x.label),
-            )
+            name, buffer = ast.unparse(target), min(old.storage.viewed, key=lambda x: x.label)
             raise self.b.error(joins.mixed_view_problem(name, buffer, "it cannot change in place"))
         else:
             self._assign(target, value)

@@ -76,10 +76,10 @@ def test_views_of_two_buffers_are_not_joined_into_a_stale_copy(run):
 @pytest.mark.parametrize(
     ("lines", "problem"),
     [
-        ("t = VIEW if first else buf + 1; buf[...] = 5", "would miss this write"),
-        ("t = VIEW if first else buf + 1; under[0, 1] = 5", "would miss this write"),
+        ("t = VIEW if first else buf + 1; buf[...] = 5", "`t` .* would miss"),
+        ("t = VIEW if first else buf + 1; under[0, 1] = 5", "`t` .* would miss"),
         ("t = VIEW if first else buf + 1; t += 0", "`t` .* cannot change in place"),
-        ("t = VIEW\n for i in range(1 - first): buf[...] = 5; t = t + 1", "would miss this write"),
+        ("t = VIEW\n for i in range(1 - first): buf[...] = 5; t = t + 1", "`t` .* would miss"),
     ],
 )
 def test_a_view_joined_with_a_tile_is_refused_where_a_copy_would_differ(

@@ -33,9 +33,7 @@ from aicore_sim.compiler.element_types import (
     DType,
 )
 from aicore_sim.compiler.instructions.elementwise import TEXP, TSUB, relu
-from aicore_sim.compiler.instructions.operands import (
-    result_type,
-)
+from aicore_sim.compiler.instructions.operands import result_type
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.table import Form, Instruction, spelled
 

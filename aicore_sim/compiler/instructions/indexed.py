@@ -14,10 +14,7 @@ from aicore_sim.compiler.element_types import BF16, BOOL, ELEMENTS, F16, F32, I8
 from aicore_sim.compiler.global_memory import Elements, update_atomically
 from aicore_sim.compiler.instructions.elementwise import ATOMIC_STEPS
 from aicore_sim.compiler.instructions.movement import fill
-from aicore_sim.compiler.instructions.operands import (
-    tensor_for,
-    within,
-)
+from aicore_sim.compiler.instructions.operands import tensor_for, within
 from aicore_sim.compiler.instructions.views import NEW_AXIS
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, offset_of

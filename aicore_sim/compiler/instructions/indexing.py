@@ -8,10 +8,7 @@ from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import ELEMENTS, I16, I32, I64, U16, U32, UNSIGNED
 from aicore_sim.compiler.instructions.movement import fill
-from aicore_sim.compiler.instructions.operands import (
-    tiles_for,
-    within,
-)
+from aicore_sim.compiler.instructions.operands import tiles_for, within
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, lanes_for
 from aicore_sim.compiler.table import Form, Instruction, spelled

@@ -11,9 +11,7 @@ from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import ELEMENTS, I32, NUMBERS, U32
 from aicore_sim.compiler.instructions.elementwise import TADD, TMAX, TMIN, TMUL
 from aicore_sim.compiler.instructions.movement import fill, pad_value
-from aicore_sim.compiler.instructions.operands import (
-    within,
-)
+from aicore_sim.compiler.instructions.operands import within
 from aicore_sim.compiler.instructions.reductions import beats
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, lanes_for

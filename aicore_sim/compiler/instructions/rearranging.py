@@ -9,10 +9,7 @@ from aicore_sim import lang as pl
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import BOOL, ELEMENTS, EVERY_TYPE, U8
-from aicore_sim.compiler.instructions.operands import (
-    require_all_valid,
-    tiles_for,
-)
+from aicore_sim.compiler.instructions.operands import require_all_valid, tiles_for
 from aicore_sim.compiler.lowering import VECTOR_BYTES, Lowering, lanes_for
 from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe

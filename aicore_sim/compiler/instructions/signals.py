@@ -10,9 +10,7 @@ from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import I32, I64
 from aicore_sim.compiler.global_memory import Elements
 from aicore_sim.compiler.instructions import views
-from aicore_sim.compiler.instructions.operands import (
-    tensor_for,
-)
+from aicore_sim.compiler.instructions.operands import tensor_for
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, offset_of
 from aicore_sim.compiler.table import Form, Instruction, spelled

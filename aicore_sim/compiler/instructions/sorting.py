@@ -9,10 +9,7 @@ from aicore_sim import lang as pl
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import FLOATS, I32, I64, U32, DType
-from aicore_sim.compiler.instructions.operands import (
-    require_all_valid,
-    tiles_for,
-)
+from aicore_sim.compiler.instructions.operands import require_all_valid, tiles_for
 from aicore_sim.compiler.llvm_text import Function, Reg
 from aicore_sim.compiler.lowering import Lowering
 from aicore_sim.compiler.table import Form, Instruction, spelled
