@@ -68,6 +68,7 @@ class Doorbell(Record):
 
     state: Annotated[Shared, OWN_LINE]
     slept_on: Shared  # while this is the state too, its owner has nothing to do
+    has_waiters: Shared  # of a worker: one of its cores is suspended
 
 
 @record

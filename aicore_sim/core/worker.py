@@ -101,6 +101,8 @@ def worker_main(board: Board, index: int, entries: Array[I64], load: int) -> Non
         if busy:
             found_work(patience)
         else:
+            if worker.bell.has_waiters != (worker.suspended_count != 0):
+                worker.bell.has_waiters = worker.suspended_count != 0
             rest(patience, worker.bell, SPIN_NS, LONG_SLEEP_NS)
 
 

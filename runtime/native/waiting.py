@@ -60,8 +60,12 @@ def worker_bell(board: Board, rank: int, worker: int) -> Doorbell:
 
 @native
 def wake_workers(board: Board, rank: int) -> None:
+    """Those whose cores wait for something. A worker says so before it arms its bell."""
+    full_fence()
     for worker in range(board.workers):
-        ring(worker_bell(board, rank, worker))
+        bell = worker_bell(board, rank, worker)
+        if bell.has_waiters:
+            ring(bell)
 
 
 @native

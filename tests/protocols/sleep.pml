@@ -3,37 +3,13 @@
 #define PROCESSES 4
 #define CELLS 3
 #include "memory.pml"
+#include "bells.pml"
 
 #define WORK 0 /* and 1: a cell for each publisher */
 #define RETIRED 2
 #define NEVER 255
-#define ARMED 1
 
-/* These are only ever changed by atomic operations, which act on memory directly. */
-byte bells[2];
-bool asleep[2];
-byte wake_host_at = NEVER;
-
-inline ring(number, bell) {
-    full_fence(number);
-    seen = bells[bell];
-    if
-    :: seen & ARMED ->
-        d_step { won = bells[bell] == seen; bells[bell] = bells[bell] + won };
-        if :: won -> asleep[bell] = false :: else fi
-    :: else
-    fi
-}
-
-inline rest(bell) {
-    if
-    :: ticket ->
-        asleep[bell] = bells[bell] == ticket; /* FUTEX_WAIT compares and sleeps in one step */
-        !asleep[bell];
-        ticket = 0
-    :: else -> d_step { bells[bell] = bells[bell] | ARMED; ticket = bells[bell] }
-    fi
-}
+byte wake_host_at = NEVER; /* only atomic operations change it */
 
 active [2] proctype publisher() {
     byte seen;

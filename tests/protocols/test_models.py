@@ -22,7 +22,7 @@ def check(folder, model, omitted):
     return result.stdout
 
 
-@pytest.mark.parametrize("model", ["ring", "completion", "sleep"])
+@pytest.mark.parametrize("model", ["ring", "completion", "sleep", "signal"])
 def test_the_protocol_holds(tmp_path, model):
     report = check(tmp_path, model, 0)
     assert "errors: 0" in report
@@ -35,6 +35,7 @@ def test_the_protocol_holds(tmp_path, model):
         *(("ring", number, "assertion violated") for number in (1, 2)),
         *(("completion", number, "assertion violated") for number in (1, 2, 3)),
         *(("sleep", number, "invalid end state") for number in (1, 2)),
+        *(("signal", number, "invalid end state") for number in (1, 2)),
     ],
 )
 def test_each_ordering_is_needed(tmp_path, model, omitted, symptom):
