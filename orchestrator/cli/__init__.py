@@ -29,7 +29,9 @@ def main(argv: list[str]) -> int:
         formatter_class=help_formatter,
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in _COMMANDS.items():
+    chosen = argv[0] if argv and argv[0] in _COMMANDS else None
+    for name in [chosen] if chosen else _COMMANDS:  # the others would only slow this one down
+        summary = _COMMANDS[name]
         command = commands.add_parser(
             name,
             help=summary,
@@ -37,9 +39,9 @@ def main(argv: list[str]) -> int:
             allow_abbrev=False,
             formatter_class=help_formatter,
         )
-        if argv[:1] == [name]:  # the others' imports would only slow this one down
-            module = importlib.import_module(f"{__name__}.{name}")
-            module.configure(command)
+    if chosen:
+        module = importlib.import_module(f"{__name__}.{chosen}")
+        module.configure(command)
     # What follows `--` belongs to the user's program, and argparse must not read it.
     split = argv.index("--") if "--" in argv else len(argv)
     options = parser.parse_args(argv[:split])

@@ -9,6 +9,7 @@ So every job starts from the same clean interpreter, and nothing that it does re
 
 import contextlib
 import gc
+import json
 import os
 import shlex
 import signal
@@ -86,6 +87,7 @@ def _become_runner(warm: bool, control: int, stdout: int, stderr: int) -> int:
 
 def _serve(pool: socket.socket, program: Program) -> NoReturn:
     try:
+        _rehearse()
         if job := _receive(pool, program):
             submission, request = Submission(*job[0]), Request(*job[1])
             # Unlike `rmtree`, this also removes folders that the job has made read-only.
@@ -99,6 +101,14 @@ def _serve(pool: socket.socket, program: Program) -> NoReturn:
     finally:
         processes.end(_unreaped)
         os._exit(0)
+
+
+def _rehearse() -> None:
+    """What a job would do for the first time, in a process whose pages are not yet its own."""
+    with contextlib.suppress(OSError, Refusal):  # the job will meet the cause, and report it
+        tempfile.TemporaryDirectory(prefix="ringside-job-").cleanup()
+        find_job(StateFolder(), "task_0")
+    json.dumps(protocol.unpack(protocol.pack([shlex.quote(time.strftime("%Y"))])))
 
 
 def _unreaped() -> list[int]:

@@ -19,6 +19,7 @@ from orchestrator.device import Device
 from orchestrator.examples import bundled
 from orchestrator.jobs.inside import default_id
 from orchestrator.launch.builtins import host_code
+from orchestrator.jobs.request import parse_ids
 from orchestrator.pool import protocol
 from orchestrator.pool.protocol import Submission
 from orchestrator.program import MODULE_NAME, open_and_run
@@ -49,6 +50,7 @@ def preload() -> None:
     compile_kernel(_rehearsal, [spec, spec, None], load_settings())
     assert_close(values, 0)
     bundled()
+    parse_ids("0")
 
 
 def _warm_device() -> Device:
