@@ -227,11 +227,15 @@ def private_slots(program: ir.Program, grid_axis: int = 0) -> int:
             together[op.view.tensor.slot, phase].append(op)
     indices, slots = _Indices(grid_axis), sum(1 << tensor.slot for tensor in program.tensors)
     for slot, ops in {(slot, tuple(ops)) for (slot, _), ops in together.items()}:
-        # Scalar stores to different parts may still share a line.
-        shares_lines = any(op.instruction.cached and op.instruction.gm == "write" for op in ops)
         commute = {op.instruction.gm for op in ops} in ({"read"}, {"update"})
         commute |= len(stored := set(map(stored_constant, ops))) == 1 and None not in stored
-        if shares_lines or not (commute or _are_apart([indices.parts(op) for op in ops])):
+        parts = [indices.parts(op) for op in ops]
+        # Scalar stores need rows of their own. The AICPU sees whether those share a line.
+        if any(op.instruction.cached and op.instruction.gm == "write" for op in ops):
+            commute = False
+            for each in parts:
+                each.pop(len(ops[0].view.tensor.shape) - 1, None)
+        if not (commute or _are_apart(parts)):
             slots &= ~(1 << slot)
     return slots
 

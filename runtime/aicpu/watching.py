@@ -19,6 +19,7 @@ from runtime.board import (
     NO_SITE,
     RACED,
     REPLAY,
+    WHOLE_LINES,
     WRITES,
     Buffer,
     Failure,
@@ -51,7 +52,7 @@ from runtime.races.events import (
     watch_at,
     widened,
 )
-from runtime.records import Array
+from runtime.records import CACHE_LINE, Array
 
 
 @native
@@ -135,6 +136,8 @@ def _slots_to_log(cpu: Aicpu, node: Node) -> int:
                 aliases |= 1 << other
                 is_written |= tensors[other].access & WRITES != 0
         is_private = aliases == private_slots & 1 << slot
+        if tensors[slot].access & WHOLE_LINES:
+            is_private &= _rows_start_lines(buffer, tensors[slot])
         may_conflict = is_written and aliases & ~kernel.atomic_slots != 0 and not is_private
         if may_conflict or buffer.peer_count or _is_suspect(node):
             if is_covered(board, buffer):
@@ -144,6 +147,16 @@ def _slots_to_log(cpu: Aicpu, node: Node) -> int:
             if buffer.peer_count and not board.used_windows:
                 board.used_windows = True
     return slots
+
+
+@native
+def _rows_start_lines(buffer: Buffer, tensor: TensorArgument) -> bool:
+    """If so, no two rows share a line."""
+    last, starts = tensor.rank - 1, tensor.origin
+    for axis in range(last):
+        starts |= tensor.strides[axis] if tensor.shape[axis] > 1 else 0
+    is_packed = tensor.shape[last] == 1 or tensor.strides[last] == 1
+    return is_packed and (starts << buffer.item_shift) % CACHE_LINE == 0
 
 
 @native

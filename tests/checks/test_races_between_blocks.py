@@ -203,6 +203,22 @@ def test_scalar_stores_need_a_line_for_each_block(device):
             device.wait()
 
 
+def test_rows_of_their_own_may_still_share_a_line(device):
+    @pl.kernel
+    def count(out: pl.Out):
+        for column in range(out.shape[1]):
+            out[pl.block_idx.x, column] = column
+
+    for view in (lambda x: x, lambda x: x[:, 16:21], lambda x: x[:, 8:]):
+        device.submit(count, view(device.zeros((16, 32), np.int32)), blocks=16)
+        device.wait()
+    shifted = device.zeros(17 * 32, np.int32)[8:-24].reshape(16, 32)
+    for out in (shifted, device.zeros((32, 16), np.int32).T, device.zeros((16, 24), np.int32)):
+        device.submit(count, out, blocks=16)
+        with raises("false-sharing"):
+            device.wait()
+
+
 @pl.kernel
 def scatter_rows(index: pl.In, table: pl.InOut, mode: pl.Const, what: pl.Const):
     where = pl.load(index[pl.block_idx.x])
