@@ -1,8 +1,8 @@
 """A client's end of a Unix socket. It sends its request, and shuts its side to say so."""
 
+import _socket as socket  # all that is needed here; the wrapper would add 2 ms to a job of 45
 import os
 import select
-import socket
 
 from orchestrator.pool import protocol
 from orchestrator.pool.protocol import Message, pool_error
