@@ -122,6 +122,7 @@ MATHS_SYMBOLS = (
 # slot and the site.
 TAG_KIND, TAG_LOGGED, TAG_SHARES_LINE, TAG_ACQUIRES = 3, 4, 8, 16
 TAG_IN_UB = TAG_SHARES_LINE  # in its place for a thread, which has no data cache
+TAG_HEEDED = TAG_SHARES_LINE  # for BEFORE_ATOMICS: the kernel uses an atomic's result on its tensor
 TAG_BY_LANE = TAG_ACQUIRES  # in its place in the log, for a `LaneList`
 TAG_SHIFT_AT, TAG_SLOT_AT, TAG_SITE_AT = 5, 7, 12
 WATCHED = 1 << MAX_TENSORS

@@ -23,7 +23,7 @@ from numba import cuda
 
 THREADS = 1 << 22
 BLOCK, BINS, SIDE, TILE = 512, 256, 2048, 32
-COLLATZ_NUMBERS = 1 << 16
+COLLATZ_NUMBERS, STEPS = 1 << 16, 20
 
 
 @pl.simt
@@ -146,6 +146,59 @@ def medians_of_nine(x: pl.In, out: pl.Out) -> None:
     out[i] = own[4]
 
 
+@pl.simt
+def add_rows(x: pl.In, out: pl.InOut, n: int) -> None:
+    i = pl.block_idx.x * pl.block_dim.x + pl.thread_idx.x
+    for k in range(n):
+        out[i * n + k] += x[i * n + k]
+
+
+@pl.simt
+def swap_neighbours(x: pl.In, out: pl.InOut) -> None:
+    """A step of a sorting network, in place."""
+    i = pl.block_idx.x * pl.block_dim.x + pl.thread_idx.x
+    if i ^ 1 > i:
+        out[i], out[i ^ 1] = out[i ^ 1] + x[i ^ 1], out[i] + x[i]
+
+
+@pl.simt
+def take_tickets(bins: pl.In, counts: pl.InOut, tickets: pl.Out) -> None:
+    i = pl.block_idx.x * pl.block_dim.x + pl.thread_idx.x
+    tickets[i] = pl.atomic_add(counts, bins[i], 1)
+
+
+@pl.simt
+def label(index: pl.In, out: pl.Out) -> None:
+    """Blocks write the same bits to the same random elements, which no proof can tell."""
+    chosen = index[pl.block_idx.x * pl.block_dim.x + pl.thread_idx.x]
+    out[chosen] = chosen
+
+
+@pl.simt
+def smooth(x: pl.In, out: pl.InOut) -> None:
+    first, stride = (
+        pl.block_idx.x * pl.block_dim.x + pl.thread_idx.x,
+        pl.grid_dim.x * pl.block_dim.x,
+    )
+    for step in range(STEPS):
+        for i in range(first + 1, len(x) - 1, stride):
+            out[1 - step % 2, i] = x[i] + (out[step % 2, i - 1] + out[step % 2, i + 1]) * 0.25
+        pl.sync_all()
+
+
+def numpy_smooth(x: np.ndarray) -> np.ndarray:
+    out = np.zeros((2, len(x)), np.float32)
+    for step in range(STEPS):
+        out[1 - step % 2, 1:-1] = x[1:-1] + (out[step % 2, :-2] + out[step % 2, 2:]) * 0.25
+    return out
+
+
+def numpy_label(index: np.ndarray) -> np.ndarray:
+    out = np.zeros_like(index)
+    out[index] = index
+    return out
+
+
 def numpy_collatz() -> np.ndarray:
     n, steps = np.arange(1, COLLATZ_NUMBERS + 1), np.zeros(COLLATZ_NUMBERS, np.int32)
     owners = np.arange(COLLATZ_NUMBERS)
@@ -241,9 +294,36 @@ def workloads() -> list[Workload]:
     ]
 
 
+def hard_to_check() -> list[Workload]:
+    """The access patterns that have cost the checks most."""
+    rng, count = np.random.default_rng(0), THREADS // 4
+    x, index = rng.random(count, np.float32), rng.integers(0, count, count, np.int32)
+    out, words, line = np.zeros_like(x), np.zeros_like(index), x[: 1 << 16]
+    flat, half, few = ({"blocks": n, "threads": 256} for n in (count // 256, count // 512, 16))
+    rows, tickets = (x, out, 2), (index, words, words)
+    return [
+        Workload("rows of two", add_rows, rows, 1, half, lambda: x + out),
+        Workload(
+            "pairs", swap_neighbours, (x, out), 1, flat, lambda: x.reshape(-1, 2)[:, ::-1].ravel()
+        ),
+        Workload(
+            "tickets", take_tickets, tickets, 1, flat, lambda: np.bincount(index, None, count)
+        ),
+        Workload("equal writes", label, (index, words), 1, flat, lambda: numpy_label(index)),
+        Workload(
+            "grid barriers",
+            smooth,
+            (line, np.zeros((2, len(line)), np.float32)),
+            1,
+            few,
+            lambda: numpy_smooth(line),
+        ),
+    ]
+
+
 def rows() -> Iterator[Row]:
     with Device() as checked, Device(checks="bounds") as unchecked:
-        for workload in workloads():
+        for workload in workloads() + hard_to_check():
             yield from measure(workload, checked, unchecked)
 
 

@@ -29,11 +29,13 @@ def summary(lowering: Lowering, programs: Sequence[ir.Program]) -> Watching:
     orders = [op for op in ops if op.instruction.orders_cores]
     order = SYNCHRONISES * bool(orders or lowering.orders_by_atomics)
     order |= USES_SIGNALS * any(op.instruction.gm for op in orders)
-    is_plain = type(lowering) is Lowering and lowering.settings.checks == "all"
+    kernel, is_checked = programs[0].kernel, lowering.settings.checks == "all"
+    is_plain = is_checked and type(lowering) is Lowering
+    is_alone = is_plain or (is_checked and kernel.is_simt)  # not a MIX task
     # A manual kernel asks which writes came before a line was cached, so it needs its own events.
-    if is_plain and orders and programs[0].kernel.sync != "manual":
+    if is_alone and orders and kernel.sync != "manual" and not lowering.orders_by_atomics:
         order |= IN_STEP * all(op.instruction.waits_for_blocks for op in orders)
-    grid_axes = 3 if programs[0].kernel.is_simt and lowering.settings.checks == "all" else is_plain
+    grid_axes = is_alone * (3 if kernel.is_simt else 1)
     return Watching(
         logged_slots=sum(1 << slot for slot in kinds),
         atomic_slots=sum(1 << slot for slot in kinds if kinds[slot] == {ATOMIC}),

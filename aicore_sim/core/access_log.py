@@ -52,7 +52,7 @@ def begin_log(core: Core, watch_index: int) -> None:
     log, watch = core.log, watch_at(board, watch_index)
     shares_events = watch.is_in_step != 0 or not watch.synchronises
     log.visit.watch, log.event, log.has_read = watch, watch.start, False
-    log.is_open, log.last_acquired, log.has_fenced = shares_events, 0, False
+    log.is_open, log.last_acquired, log.fenced_warps = shares_events, 0, 0
     log.visit.access.block, log.visit.access.core = core.status.fault.block, core.index
     core.context.watched = WATCHED | watch.slots
 

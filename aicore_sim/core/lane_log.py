@@ -25,9 +25,7 @@ from runtime.history import WRITE
 from runtime.native.functions import export, native
 from runtime.native.pointers import address_of, at, size_of, words_at
 from runtime.native.system import memcpy
-from runtime.races.scattered import fetch_element
-
-_NEAR = 1024  # elements within which the processor fetches ahead by itself
+from runtime.races.scattered import are_far_apart, fetch_element
 
 
 @export
@@ -65,7 +63,7 @@ def _list_lanes(core: Core, tag: int, base: int, access: WarpAccess, lanes: int)
         count += 1
         lanes &= lanes - 1
     listed.count = count
-    if abs(listed.offsets[count - 1] - listed.offsets[first]) > _NEAR:
+    if are_far_apart(listed.offsets, first, count):
         aim_at(core, tag)
         for index in range(first, count):
             fetch_element(core.log.visit, base + (listed.offsets[index] << shift), writes)

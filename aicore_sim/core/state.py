@@ -77,7 +77,8 @@ class AccessLog(Record):
     entered: I64  # those that are in the history already
     line_count: I64
     # Of a SIMT block, whose atomics pass on only what came before a fence.
-    has_fenced: I64
+    fenced_warps: I64  # a bit for each
+    first_fence: I64  # the block's barriers before it
     fenced_bytes: I64  # of `runs`, at the last fence
     unfenced: I64  # an event after the accesses that `event` leaves out for want of one, or 0
     fenced_since: I64  # a fence has followed those

@@ -5,8 +5,16 @@ follows the element's releases. A release passes on `log.event`, so what the blo
 its last fence is entered under an event of its own, which the next fence takes in.
 """
 
-from aicore_sim.abi import TAG_ACQUIRES, TAG_LOGGED, TAG_SHIFT_AT, TAG_SLOT_AT, WarpAccess
+from aicore_sim.abi import (
+    TAG_ACQUIRES,
+    TAG_HEEDED,
+    TAG_LOGGED,
+    TAG_SHIFT_AT,
+    TAG_SLOT_AT,
+    WarpAccess,
+)
 from aicore_sim.core.access_log import close_runs, enter_all, enter_until, include_unfenced, turn_to
+from aicore_sim.core.lane_log import core_log_lanes
 from aicore_sim.core.lane_runs import lowest_lane, repeating_lanes
 from aicore_sim.core.ordering import (
     add_release,
@@ -32,17 +40,22 @@ def core_fence(core: Core) -> None:
     log = core.log
     if log.fenced_bytes != log.used:
         close_runs(core)
-    log.fenced_bytes, log.has_fenced, log.fenced_since = log.used, True, True
+    if not log.fenced_warps:
+        log.first_fence = core.warps.barriers_passed
+    log.fenced_warps |= 1 << core.warps.running.number
+    log.fenced_bytes, log.fenced_since = log.used, True
 
 
 @export
 def core_before_atomics(core: Core, tag: int, base: int, access: WarpAccess) -> None:
     log, shift, lanes = core.log, tag >> TAG_SHIFT_AT & 3, access.lanes ^ repeating_lanes(access)
+    is_logged = tag & TAG_LOGGED and _is_watched(core, tag)
     if not (_releases(core, tag) or tag & TAG_ACQUIRES):
+        if is_logged:
+            core_log_lanes(core, tag, base, access)
         return
     lock(log.visit.history, log.pid)
     _enter_log(core)
-    is_logged = tag & TAG_LOGGED and _is_watched(core, tag)
     if is_logged:
         turn_to(core, tag)
     while lanes:
@@ -84,8 +97,17 @@ def _is_watched(core: Core, tag: int) -> bool:
 
 @native
 def _releases(core: Core, tag: int) -> bool:
-    """With no fence it passes on only atomics, which matter if their tensor has other accesses."""
-    return core.log.has_fenced != 0 or _is_watched(core, tag)
+    """With no fence it passes on only itself, which matters if a last ticket resets a counter."""
+    return _follows_fence(core) or (tag & TAG_HEEDED != 0 and _is_watched(core, tag))
+
+
+@native
+def _follows_fence(core: Core) -> bool:
+    """Its own warp's, or any warp's before a barrier."""
+    log, warps = core.log, core.warps
+    if warps.barriers_passed > log.first_fence:
+        return log.fenced_warps != 0
+    return log.fenced_warps >> warps.running.number & 1 != 0
 
 
 @native

@@ -149,7 +149,8 @@ def _page_of(core: Core, tag: int, base: int, offset: int) -> Page:
 
 @native
 def _page_in_gm(history: BlockHistory, key: int) -> Page:
-    bucket = key * CACHE_HASH >> 64 - BUCKET_BITS & (1 << BUCKET_BITS) - 1
+    # Neighbouring pages get neighbouring buckets, which share a cache line.
+    bucket = key + ((key >> 4) * CACHE_HASH >> 64 - BUCKET_BITS) & (1 << BUCKET_BITS) - 1
     entry, head = history.buckets[bucket], NULL
     if entry >= history.since:
         head = history.gm_pages[entry - history.since]

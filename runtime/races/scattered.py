@@ -1,14 +1,22 @@
 """Enters elements that are not neighbours, in code so short that their cache misses overlap."""
 
-from runtime.history import ACCESSES, WRITE
+from runtime.history import ACCESSES, WRITE, Access
 from runtime.native.functions import apart, native
-from runtime.native.pointers import address_of
+from runtime.native.pointers import address_of, size_of
 from runtime.native.system import prefetch, prefetch_to_read
 from runtime.races.accesses import number_of, two_stand_for_it
 from runtime.races.planes import NOT_KEPT, enter_alike, excuse_for, split_line, split_state
 from runtime.races.values import LINE_SHIFT, copy_element, want_huge_page
 from runtime.races.visit import Visit
 from runtime.records import U32, Array
+
+_NEAR = 1024  # elements within which the processor fetches ahead by itself
+_SAMPLE = 8
+
+
+@native
+def are_far_apart(offsets: Array[U32], first: int, stop: int) -> bool:
+    return abs(offsets[stop - 1] - offsets[first]) > _NEAR
 
 
 @native
@@ -23,21 +31,33 @@ def fetch_element(visit: Visit, address: int, writes: bool) -> None:
 @native
 def enter_elements(visit: Visit, base: int, offsets: Array[U32], count: int, values: int) -> None:
     """A write's values lie one after another. This uses both arrays up."""
+    shift = visit.buffer.item_shift
+    if are_far_apart(offsets, 0, min(count, _SAMPLE)):
+        count = _enter_those_with_no_past(visit, base, offsets, count, values)
+    for index in range(count):
+        enter_element(visit, base + (offsets[index] << shift), values + (index << shift))
+
+
+@native
+def _enter_those_with_no_past(
+    visit: Visit, base: int, offsets: Array[U32], count: int, values: int
+) -> int:
+    """They share one verdict. Returns how many others are left, whose past is being fetched."""
     shift, accesses, later = visit.buffer.item_shift, visit.history.accesses, 0
-    # Elements with no past all get one verdict. The others wait while theirs is fetched.
     for index in range(count):
         address, source = base + (offsets[index] << shift), values + (index << shift)
         state = _state_of(visit, address)
         if state:
-            prefetch_to_read(address_of(accesses[state & ACCESSES - 1]))
+            newest = address_of(accesses[state & ACCESSES - 1])
+            prefetch_to_read(newest)
+            prefetch_to_read(newest + size_of(Access) - 1)
             offsets[later] = offsets[index]
             if visit.access.kind == WRITE:
                 copy_element(values + (later << shift), source, shift)
             later += 1
         else:
             _enter(visit, 0, address, source)
-    for index in range(later):
-        enter_element(visit, base + (offsets[index] << shift), values + (index << shift))
+    return later
 
 
 @native

@@ -5,8 +5,8 @@ Lanes on consecutive elements, or on the same one, share a vector access. Others
 
 import functools
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from aicore_sim import abi
@@ -63,6 +63,10 @@ class Access:
             if self._offsets.lanes == 1:
                 return self._for_first_lane(lambda address: code.load(address, dtype))
             result, apart, done = Variable(code, dtype, lowering.lanes), code.label(), code.label()
+            if not isinstance(self._tensor, Array):
+                with self._if_whole() as first:
+                    result.set(self._load_run(first, lowering.active(), apart))
+                    code.jump(done)
             offsets = self._spilled_offsets()
             if self._has_windows():
                 self._load_from_window(offsets, result, done)
@@ -79,11 +83,9 @@ class Access:
             if self._offsets.lanes == value.lanes == 1:
                 self._for_first_lane(code.store)
                 return
-            apart, done = code.label(), code.label()
+            done = code.label()
             if self._offsets.lanes > 1:
-                self._store_together(value.spread(lowering.lanes), apart)
-                code.jump(done)
-            code.begin(apart)
+                self._store_together(value.spread(lowering.lanes), done)
             with lowering.each_lane(self._offsets, value) as own:
                 self._visit(code.store, *own)
             code.begin(done)
@@ -97,6 +99,18 @@ class Access:
         return races.checked_access(self._lowering, self._op, self._base, self._offsets, value)
 
     # Many lanes at once
+
+    @contextmanager
+    def _if_whole(self) -> Iterator[Reg]:
+        """If a whole warp has consecutive elements of GM. Gives the first one's offset."""
+        lowering, code, first = self._lowering, self._code, self._offsets.shuffle([0])
+        in_step = self._offsets.equals(lowering.lane_numbers(U32) + first)
+        with code.when(lowering.active_where(in_step).equals(-1)):
+            # The next warps will most likely go on from here, too far ahead for the host to see.
+            ahead = self._address(first.to(I64)) + _PREFETCH_BYTES
+            for line in range(0, lowering.lanes * self._tensor.dtype.size, CACHE_LINE):
+                code.prefetch(ahead + line)
+            yield first.to(I64)
 
     def _has_windows(self) -> bool:
         """Whether the processor can pick a shared array's elements out of two registers."""
@@ -129,7 +143,7 @@ class Access:
 
         The vector also takes in the elements around them, for which every memory has a margin.
         """
-        lowering, code, lanes = self._lowering, self._code, self._lowering.lanes
+        lowering, code = self._lowering, self._code
         dtype, remaining = self._tensor.dtype, code.variable(lowering.mask.get())
         result.set(code.constant(0, dtype))
         again = code.label()
@@ -141,30 +155,34 @@ class Access:
         remaining.set(waiting ^ piece)
         goes_on = piece.differs(waiting)
         code.jump_if(goes_on & (piece.intrinsic("ctpop") < _FEWEST_LANES), otherwise)
-        if self._shadow and self._checks_written():
-            with self._if_shadowed(self._shadow):
-                unwritten = code.load(self._shadow + start, U8, lanes).equals(UNWRITTEN) & in_step
-                code.jump_if(lowering.active_where(unwritten).differs(0), otherwise)  # to report it
-        self._prefetch(start)
+        run = self._load_run(start, in_step, otherwise)
         same = alike.select(code.load(self._address(offset), dtype), result.get())
-        result.set(in_step.select(code.load(self._address(start), dtype, lanes), same))
+        result.set(in_step.select(run, same))
         code.jump_if(goes_on, again)
 
-    def _store_together(self, value: Reg, otherwise: str) -> None:
+    def _load_run(self, start: Reg, wanted: Reg, otherwise: str) -> Reg:
+        """Jumps to `otherwise`, which reports it, if an element that is wanted is unwritten."""
+        lowering, code = self._lowering, self._code
+        if self._shadow and self._checks_written():
+            with self._if_shadowed(self._shadow):
+                unwritten = code.load(self._shadow + start, U8, lowering.lanes).equals(UNWRITTEN)
+                code.jump_if(lowering.active_where(unwritten & wanted).differs(0), otherwise)
+        return code.load(self._address(start), self._tensor.dtype, lowering.lanes)
+
+    def _store_together(self, value: Reg, done: str) -> None:
         lowering, code, mask = self._lowering, self._code, self._lowering.mask.get()
         if not isinstance(self._tensor, Array):
-            first = self._offsets.shuffle([0])
-            in_step = self._offsets.equals(lowering.lane_numbers(U32) + first)
-            code.jump_if(lowering.active_where(in_step).differs(-1), otherwise)
-            self._prefetch(first.to(I64))
-            code.store(self._address(first.to(I64)), value)
-            self._mark_written(first.to(I64), value.lanes)
-            return
-        _, start, in_step = self._led_by_lowest(self._spilled_offsets(), mask)
-        code.jump_if(lowering.active_where(in_step).differs(mask), otherwise)
-        lowering.store_active(self._address(start), value)
-        if self._shadow:
-            lowering.store_active(self._shadow + start, code.constant(WRITTEN, U8))
+            with self._if_whole() as first:
+                code.store(self._address(first), value)
+                self._mark_written(first, value.lanes)
+                code.jump(done)
+        else:
+            _, start, in_step = self._led_by_lowest(self._spilled_offsets(), mask)
+            with code.when(lowering.active_where(in_step).equals(mask)):
+                lowering.store_active(self._address(start), value)
+                if self._shadow:
+                    lowering.store_active(self._shadow + start, code.constant(WRITTEN, U8))
+                code.jump(done)
 
     def _spilled_offsets(self) -> Reg:
         slot = self._lowering.spill_slot()
@@ -177,13 +195,6 @@ class Access:
         offset = self._code.load(offsets + lane * U32.size, U32).to(I64)
         starts = self._offsets - self._lowering.lane_numbers(U32)
         return offset, offset - lane, starts.equals((offset - lane).to(U32))
-
-    def _prefetch(self, start: Reg) -> None:
-        """The next warps will most likely go on from here, too far ahead for the host to see."""
-        if not isinstance(self._tensor, Array):
-            ahead = self._address(start) + _PREFETCH_BYTES
-            for line in range(0, self._lowering.lanes * self._tensor.dtype.size, CACHE_LINE):
-                self._code.prefetch(ahead + line)
 
     # One lane at a time
 

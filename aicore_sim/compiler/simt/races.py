@@ -36,7 +36,9 @@ def checked_access(
     flags |= abi.TAG_ACQUIRES * (is_atomic and op.result in lowering.used_values)
     in_block = _any(_reasons_to_check(lowering, op, base))
     watched = None if isinstance(tensor, Array) else watching.is_logged(lowering, op)
-    orders = is_atomic and not isinstance(tensor, Array) and _may_order_blocks(lowering, tensor)
+    # Without a fence, an atomic can still take a hand-over from another task, or a last ticket.
+    is_heeded = is_atomic and tensor in lowering.heeded_tensors
+    orders = not isinstance(tensor, Array) and (is_heeded or (is_atomic and lowering.fences_task))
     if orders and (lowering.fences_task or not watched):
         watched = watching.is_set(lowering, abi.WATCHED)
     if told := _any([x for x in (in_block, watched) if x]):
@@ -46,7 +48,7 @@ def checked_access(
                 with code.when(in_block):
                     _check_in_block(lowering, op, flags, base, value)
             if watched:
-                tag = watching.tag_of(lowering, op, flags)
+                tag = watching.tag_of(lowering, op, flags | abi.TAG_HEEDED * is_heeded)
                 with code.when(watched):
                     service = abi.BEFORE_ATOMICS if orders else abi.LOG_LANES
                     lowering.service(service, tag, base, access)
@@ -59,11 +61,6 @@ def checked_access(
 
 def _any(conditions: list[Reg]) -> Reg | None:
     return functools.reduce(operator.or_, conditions) if conditions else None
-
-
-def _may_order_blocks(lowering: SimtLowering, tensor: ir.Tensor) -> bool:
-    """Without a fence, an atomic can still take a hand-over from another task, or a last ticket."""
-    return lowering.fences_task or tensor in lowering.heeded_tensors
 
 
 def _check_in_block(
