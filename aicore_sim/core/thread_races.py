@@ -106,7 +106,8 @@ def _check_singly(
         if offset >> PAGE_SHIFT != number:
             page, number = _page_of(core, tag, base, offset), offset >> PAGE_SHIFT
         if not page:
-            history_of(core.worker.board).full_blocks = 1
+            if not history_of(core.worker.board).full_blocks:  # other workers have its line
+                history_of(core.worker.board).full_blocks = 1
             continue
         cell, stamps = offset & PAGE - 1, page.kinds[kind]
         if _conflicting_cells(page, kind) >> cell & 1:

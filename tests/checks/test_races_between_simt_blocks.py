@@ -157,6 +157,47 @@ def test_an_atomic_hands_over_what_came_before_a_fence(device, steps, races):
 
 
 @pl.simt
+def fence_in_another_warp(data: pl.InOut, flags: pl.InOut, barrier: pl.Const):
+    block, t = pl.block_idx.x, pl.thread_idx.x
+    if block == 0 and t == 0:
+        data[0] = 42
+        pl.threadfence()
+    if barrier:
+        pl.syncthreads()
+    if block == 0 and t == 64:
+        pl.atomic_exch(flags, 0, 1)
+    if block == 1 and t == 0:
+        while pl.atomic_add(flags, 0, 0) == 0:
+            pass
+        data[1] = data[0]
+
+
+def test_another_warps_fence_counts_after_a_barrier(run):
+    arguments, launch = (np.int32([0, 0]), np.int32([0])), {"blocks": 2, "threads": 128}
+    assert run(fence_in_another_warp, *arguments, True, **launch)[0][1] == 42
+    with raises("data-race", "`data[0]`"):
+        run(fence_in_another_warp, *arguments, False, **launch)
+
+
+@pl.simt
+def rotate(x: pl.InOut, barriers: pl.Const):
+    i, count = pl.block_idx.x * pl.block_dim.x + pl.thread_idx.x, len(x)
+    for _ in range(5):
+        value = x[(i + pl.block_dim.x) % count]
+        pl.sync_all()
+        x[i] = value
+        if barriers == 2:
+            pl.sync_all()
+
+
+def test_barriers_order_simt_blocks(run):
+    [x] = run(rotate, np.arange(300), 2, blocks=6, threads=50)
+    assert (x == np.roll(np.arange(300), -250)).all()
+    with raises("data-race"):
+        run(rotate, np.arange(300), 1, blocks=6, threads=50)
+
+
+@pl.simt
 def receive(data: pl.InOut, flags: pl.InOut):
     while pl.atomic_add(flags, 0, 0) == 0:
         pass

@@ -4,6 +4,7 @@ import pytest
 
 from aicore_sim import lang as pl
 from orchestrator import Device, RingsideError
+from tests.runtime.kernels import raises
 
 
 @pl.kernel
@@ -150,3 +151,24 @@ def test_a2a3_scatters_without_simt_and_only_adds():
         assert list(table.numpy()) == [0, 0, 0, 11]
         with pytest.raises(RingsideError, match="a2a3 has no scatter"):
             dev.submit(scatter, *args, "max")
+
+
+@pl.kernel
+def scatter_alike(values: pl.In, index: pl.In, table: pl.Out, mode: pl.Const):
+    pl.scatter(table, pl.load(values[pl.block_idx.x]), pl.load(index), mode=mode, oob="wrap")
+
+
+@pytest.mark.parametrize("mode", ["row", "elem"])
+def test_only_the_source_that_stays_can_race(run, mode):
+    shape = (64, 8) if mode == "row" else (1, 64)
+    values = np.tile(np.arange(np.prod(shape), dtype=np.int32).reshape(shape), (3, 1, 1))
+    index, table = (
+        np.random.default_rng(0).integers(0, 99, 64, np.int32),
+        np.zeros((4, 8), np.int32),
+    )
+    index[0] = index[63]
+    values[1, 0, 0] = -1  # which the last replaces
+    run(scatter_alike, values, index, table, mode, blocks=3)
+    values[1, -1, -1] = -1
+    with raises("data-race", "writes -1"):
+        run(scatter_alike, values, index, table, mode, blocks=3)

@@ -6,18 +6,19 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from aicore_sim import abi
 from aicore_sim import lang as pl
-from aicore_sim.compiler import ir
+from aicore_sim.compiler import ir, watching
 from aicore_sim.compiler.builder import Builder, describe
 from aicore_sim.compiler.element_types import BF16, BOOL, ELEMENTS, F16, F32, I8, I16, I32, I64, U32
 from aicore_sim.compiler.global_memory import Elements, update_atomically
+from aicore_sim.compiler.instructions.collisions import LastSources
 from aicore_sim.compiler.instructions.elementwise import ATOMIC_STEPS
 from aicore_sim.compiler.instructions.movement import fill
 from aicore_sim.compiler.instructions.operands import tensor_for, within
 from aicore_sim.compiler.instructions.views import NEW_AXIS
 from aicore_sim.compiler.llvm_text import Reg
-from aicore_sim.compiler.lowering import Lowering, offset_of
+from aicore_sim.compiler.lowering import Lowering
+from aicore_sim.compiler.simt_context import require_simt_context
 from aicore_sim.compiler.table import Form, Instruction, spelled
 from aicore_sim.lang import Pipe
 
@@ -27,21 +28,6 @@ _ATOMIC_TYPES = {
     ("a5", "min"): (I32, U32, F32),
     ("a2a3", "add"): (I8, I16, I32, F16, BF16, F32),
 }
-
-
-def simt_field(lowering: Lowering, name: str, axis: int = 0) -> Reg:
-    offset = offset_of(abi.CoreContext, "simt") + offset_of(abi.SimtContext, name)
-    return lowering.invariant(lowering.core, offset + 8 * axis)
-
-
-def require_simt_context(lowering: Lowering, place: ir.Place) -> None:
-    template = (
-        "it reached SIMT code with no SIMT context, on which the chip hangs with no error code. "
-        "The core must set up the thread dimensions and stacks before it calls the function "
-        "pointer; here, remove `faults.skip_simt_context`."
-    )
-    with lowering.code.when(simt_field(lowering, "threads").equals(0), rarely=True):
-        lowering.fail(place, "simt-context", template, [], abi.HANG)
 
 
 class _Table:
@@ -107,9 +93,9 @@ class _Table:
     def parts(self) -> Iterator[tuple[Reg, Reg, Elements]]:
         """The same, each with its place in GM."""
         with self.slots() as (row, column, slot):
-            yield row, column, self._part(slot)
+            yield row, column, self.part_at(slot)
 
-    def _part(self, slot: Reg) -> Elements:
+    def part_at(self, slot: Reg) -> Elements:
         lowering, op, view = self._lowering, self._op, self._op.view
         first = list(view.first)
         for position, axis in reversed(list(enumerate(self._axes))):
@@ -152,15 +138,25 @@ def _lower_gather(lowering: Lowering, op: ir.Op) -> None:
 
 
 def _lower_scatter(lowering: Lowering, op: ir.Op) -> None:
-    tile = op.operands[2]
-    with _Table(lowering, op, tile).opened().parts() as (row, column, part):
-        if op.options["mode"] == "row":
-            part.copy(lowering.address(tile, row), lowering.reg(0), to_chip=False)
-            part.log(lowering.address(tile, row))
+    code, tile, by_row = lowering.code, op.operands[2], op.options["mode"] == "row"
+    table, width = _Table(lowering, op, tile).opened(), 1 if by_row else tile.shape[1]
+    logged, last = watching.is_logged(lowering, op), LastSources(lowering, tile.shape[0] * width)
+    if logged:
+        with code.when(logged):
+            last.clear()
+            with table.slots() as (row, column, slot):
+                last.note(slot, row * width + column)
+    with table.slots() as (row, column, slot):
+        part = table.part_at(slot)
+        if by_row:
+            source = lowering.address(tile, row)
+            part.copy(source, lowering.reg(0), to_chip=False)
         else:
-            value = lowering.read(tile, row, column, 1)
-            lowering.code.store(part.address, value)
-            part.log(value)
+            source = lowering.read(tile, row, column, 1)
+            code.store(part.address, source)
+        if logged:
+            with code.when(logged), code.when(last.is_last(slot, row * width + column)):
+                part.log(source)
         part.mark_written()
 
 

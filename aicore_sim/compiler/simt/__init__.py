@@ -7,6 +7,7 @@ stacks                  the frames of both stacks, and their checks
 uniformity              the values that are the same in every lane, and so need no vector
 lowering                control flow under a mask
 rivals, races           the accesses that could race within a block, and the calls that check them
+memory                  a warp's loads and stores, as vectors where its lanes allow
 the others              the instructions
 """
 

@@ -15,7 +15,6 @@ from aicore_sim.compiler import ir, numerics
 from aicore_sim.compiler.builder import escaped
 from aicore_sim.compiler.element_types import BOOL, I32, I64, U8, U64, UNSIGNED, DType
 from aicore_sim.compiler.instructions.elementwise import FLOOR_DIVIDE, TREM
-from aicore_sim.compiler.instructions.indexed import require_simt_context, simt_field
 from aicore_sim.compiler.llvm_text import Function, Reg, Variable
 from aicore_sim.compiler.lowering import VECTOR_BYTES, Lowering, offset_of
 from aicore_sim.compiler.simt.nodes import (
@@ -27,6 +26,7 @@ from aicore_sim.compiler.simt.nodes import (
 )
 from aicore_sim.compiler.simt.rivals import Rivals
 from aicore_sim.compiler.simt.uniformity import Uniformity
+from aicore_sim.compiler.simt_context import require_simt_context, simt_field
 from runtime.settings import Settings
 from runtime.shadow_states import UNWRITTEN
 

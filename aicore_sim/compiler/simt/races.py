@@ -12,12 +12,12 @@ from aicore_sim import abi
 from aicore_sim.compiled import TensorSpec
 from aicore_sim.compiler import ir, watching
 from aicore_sim.compiler.element_types import BOOL, U64
-from aicore_sim.compiler.instructions.indexed import simt_field
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import offset_of
 from aicore_sim.compiler.simt.lowering import SimtLowering
 from aicore_sim.compiler.simt.nodes import Array
 from aicore_sim.compiler.simt.rivals import ARITHMETIC
+from aicore_sim.compiler.simt_context import simt_field
 from runtime.dtypes import as_dtype
 from runtime.limits import MAX_ELEMENTS
 

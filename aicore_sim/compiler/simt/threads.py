@@ -8,12 +8,12 @@ from aicore_sim import lang as pl
 from aicore_sim.compiler import ir, watching
 from aicore_sim.compiler.builder import Builder
 from aicore_sim.compiler.element_types import I64, U32
-from aicore_sim.compiler.instructions.indexed import simt_field
 from aicore_sim.compiler.instructions.launch import SYNCALL
 from aicore_sim.compiler.instructions.printing import record_print
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.simt.lowering import SimtLowering
 from aicore_sim.compiler.simt.nodes import require_simt, warp_instruction
+from aicore_sim.compiler.simt_context import simt_field
 from aicore_sim.compiler.table import spelled
 from runtime.limits import MAX_THREADS
 
