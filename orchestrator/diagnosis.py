@@ -197,9 +197,10 @@ class Diagnosis:
         if cause == UNWRITTEN_PREDICATE:
             return "uninitialized", "nothing has written the element that `when` names."
         if cause == TIMED_OUT:
+            hint = site.template if site and site.kind == "timeout" else ""
             return "timeout", (
                 f"still running after {self.connection.settings.task_timeout:g} s of CPU time. If "
-                "it is only slow, raise `task_timeout` (0 is no limit)."
+                f"it is only slow, raise `task_timeout` (0 is no limit).{hint}"
             )
         if cause == BARRIER_BROKEN:
             return "deadlock", (

@@ -64,6 +64,8 @@ def join(b: Builder, values: Sequence[Any], reusable: Collection[Any] = ()) -> A
     if other := [value for value in values if _form(value) != _form(first)]:
         is_tile = [isinstance(value, ir.Tile) for value in (first, other[0])]
         hint = " Start a tile with `pl.full`." if is_tile == [False, True] else ""
+        if all(isinstance(x, ir.View) for x in values) and first.tensor is not other[0].tensor:
+            hint = " To swap two arrays, make them rows of one: `a, b = both[0], both[1]`."
         return Unusable(
             f"is {describe(first)} on one path to this line and {describe(other[0])} on another. "
             f"It must have one type and shape on all of them.{hint}"

@@ -139,7 +139,7 @@ class Lowering:
     def poll(self, place: ir.Place) -> None:
         attention = self.code.load_atomic(self.core + offset_of(abi.CoreContext, "attention"), I64)
         with self.code.when(attention.differs(0), rarely=True):
-            self.service(abi.POLL, self.site(place, "timeout", "it was still in this loop."))
+            self.service(abi.POLL, self.site(place, "timeout", ""))
 
     # Scalars
 

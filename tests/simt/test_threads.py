@@ -152,6 +152,21 @@ def test_a_warp_may_spin_until_a_later_one_sets_a_flag(run):
     assert run(handshake, np.zeros(1, np.int32), threads=96)[0] == 42
 
 
+def test_lanes_that_wait_for_each_other_are_told_why_they_hang():
+    @pl.simt
+    def take_lock(lock: pl.InOut):
+        while pl.atomic_cas(lock, 0, 0, 1) != 0:
+            pass
+        pl.atomic_exch(lock, 0, 0)
+
+    with Device(task_timeout=0.1) as dev:
+        dev.submit(take_lock, dev.zeros(1, np.int32), threads=1)
+        dev.wait()
+        dev.submit(take_lock, dev.zeros(1, np.int32), threads=2)
+        with fails("timeout", "Lanes of one warp must not wait"):
+            dev.wait()
+
+
 @pl.func
 def fibonacci(n):
     return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)

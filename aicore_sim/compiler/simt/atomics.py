@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from aicore_sim import abi
 from aicore_sim import lang as pl
 from aicore_sim.compiler import ir, numerics
 from aicore_sim.compiler.builder import Builder, describe
@@ -57,10 +56,7 @@ def _lower_atomic(lowering: SimtLowering, op: ir.Op) -> Reg:
             return code.value(dtype, 1, text)
         return update_atomically(address, dtype, lambda old: update(old, *operands))
 
-    old = Access(lowering, op).update(apply)
-    if lowering.loop_depth and op.result in lowering.used_values:
-        lowering.service(abi.SPIN_WARP, lowering.timeout_site(op.place))
-    return old
+    return Access(lowering, op).update(apply)
 
 
 ATOMIC = warp_instruction("atomic", _lower_atomic, "varying", gm="update")

@@ -31,6 +31,10 @@ from runtime.settings import Settings
 from runtime.shadow_states import UNWRITTEN
 
 _WARP = "warp"
+_WAITING_HINT = (
+    " Lanes of one warp must not wait for each other: with a lock, do the work and release it "
+    "inside the loop that tries for it."
+)
 
 
 class Frame(NamedTuple):
@@ -62,12 +66,10 @@ class SimtLowering(Lowering):
         self._spill_slots: list[Reg] = []
         self._spills = 0
         self.is_checked = settings.checks == "all"
-        self.used_values = self._facts.used
         ops = list(ir.operations(program.body))
         scopes = {op.options["scope"] for op in ops if op.instruction.mnemonic == "threadfence"}
         self.has_fence, self.fences_task = bool(scopes), "task" in scopes
-        atomics = (op for op in ops if op.instruction.gm == "update")
-        self.heeded_tensors = {op.view.tensor for op in atomics if op.result in self.used_values}
+        self.heeded_tensors = {op.view.tensor for op in ops if self.is_heeded(op)}
         self.rivals = Rivals(program.body)
 
     def text(self) -> str:
@@ -149,22 +151,24 @@ class SimtLowering(Lowering):
     def _Loop(self, node: ir.Loop) -> None:
         code, start = self.code, self.code.label()
         code.begin(start)
-        self.loop_depth += 1
         self.block(node.body)
-        self.loop_depth -= 1
-        self.poll(node.place)
+        may_wait = any(map(self.is_heeded, ir.operations(node.body)))
+        if may_wait:
+            self.service(abi.SPIN_WARP, self.site(node.place, "timeout", _WAITING_HINT))
+        self.poll(node.place, _WAITING_HINT * may_wait)
         if node in self._facts.lossy:
             code.jump_if(self.mask.get().differs(0), start)
         else:
             code.jump(start)
 
-    def poll(self, place: ir.Place) -> None:
+    def poll(self, place: ir.Place, hint: str = "") -> None:
         attention = self.code.load_atomic(self.core + offset_of(abi.CoreContext, "attention"), I64)
         with self.code.when(attention.differs(0), rarely=True):
-            self.service(abi.POLL_WARP, self.timeout_site(place))
+            self.service(abi.POLL_WARP, self.site(place, "timeout", hint))
 
-    def timeout_site(self, place: ir.Place) -> Reg:
-        return self.site(place, "timeout", "it was still running here.")
+    def is_heeded(self, op: ir.Op) -> bool:
+        """Whether it is an atomic whose result is used."""
+        return op.instruction.gm == "update" and op.result in self._facts.used
 
     # Values
 

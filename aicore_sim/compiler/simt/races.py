@@ -33,12 +33,12 @@ def checked_access(
         return
     is_atomic = op.instruction.gm == "update"
     flags = abi.TAG_LOGGED * (not op.place.allows("data-race"))
-    flags |= abi.TAG_ACQUIRES * (is_atomic and op.result in lowering.used_values)
+    flags |= abi.TAG_ACQUIRES * lowering.is_heeded(op)
     in_block = _any(_reasons_to_check(lowering, op, base))
     watched = None if isinstance(tensor, Array) else watching.is_logged(lowering, op)
     # Without a fence, an atomic can still take a hand-over from another task, or a last ticket.
-    is_heeded = is_atomic and tensor in lowering.heeded_tensors
-    orders = not isinstance(tensor, Array) and (is_heeded or (is_atomic and lowering.fences_task))
+    on_heeded = is_atomic and tensor in lowering.heeded_tensors
+    orders = not isinstance(tensor, Array) and (on_heeded or (is_atomic and lowering.fences_task))
     if orders and (lowering.fences_task or not watched):
         watched = watching.is_set(lowering, abi.WATCHED)
     if told := _any([x for x in (in_block, watched) if x]):
@@ -48,7 +48,7 @@ def checked_access(
                 with code.when(in_block):
                     _check_in_block(lowering, op, flags, base, value)
             if watched:
-                tag = watching.tag_of(lowering, op, flags | abi.TAG_HEEDED * is_heeded)
+                tag = watching.tag_of(lowering, op, flags | abi.TAG_HEEDED * on_heeded)
                 with code.when(watched):
                     service = abi.BEFORE_ATOMICS if orders else abi.LOG_LANES
                     lowering.service(service, tag, base, access)
