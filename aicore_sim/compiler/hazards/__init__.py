@@ -28,7 +28,7 @@ def with_checks(program: ir.Program, settings: Settings) -> ir.Program:
     checks: list[ir.Check] = []
     clocks = Clocks(CORE_PIPES[program.kernel.core]) if is_manual and hazards else None
     if clocks:  # the first of these has the core reset the clocks
-        checks += OnChipOrder(program, ops, sites, clocks), GmOrder(ops, sites), clocks
+        checks += OnChipOrder(program, ops, sites, clocks), GmOrder(ops, sites, clocks), clocks
     if is_manual:
         checks.append(Flags(program, sites, clocks))
     if has_buffers and hazards:

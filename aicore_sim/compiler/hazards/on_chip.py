@@ -93,7 +93,9 @@ class OnChipOrder(ir.Check):
         count = self._tensor_count
         call(lowering, abi.START_ORDER, count, count + len(self._ledgers), *self._pipes)
         for ledger in sorted(self._shared - self._in_parts):
-            self._stamps[ledger] = Stamps(lowering, list(self._uses[ledger]), self._slots[ledger])
+            self._stamps[ledger] = Stamps(
+                lowering, self._clocks, list(self._uses[ledger]), self._slots[ledger]
+            )
 
     def before(self, lowering: Lowering, op: ir.Op) -> None:
         if op in self._idle:
@@ -101,7 +103,9 @@ class OnChipOrder(ir.Check):
         if op in self._renames:
             (source,), target = op.operands, self._ledger(op.result.storage)
             block = _block(lowering, source, *map(lowering.reg, source.shape))
-            call(lowering, abi.RENAME_TILE, target, self._ledger(source.storage), *block)
+            self._clocks.call(
+                lowering, abi.RENAME_TILE, target, self._ledger(source.storage), *block
+            )
             return
         for tile, writes in _accesses(op):
             self._tell(lowering, op, tile, writes)
@@ -127,7 +131,7 @@ class OnChipOrder(ir.Check):
         else:
             rows, columns = map(lowering.reg, op.result.valid if op.writes else (1, 1))
             block = _block(lowering, tile, rows, columns, *map(lowering.reg, op.operands[1:]))
-        call(lowering, abi.ORDER_ON_CHIP, ledger, tag_of(op, site, writes), *block)
+        self._clocks.call(lowering, abi.ORDER_ON_CHIP, ledger, tag_of(op, site, writes), *block)
 
 
 def _block(

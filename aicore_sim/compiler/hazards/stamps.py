@@ -6,7 +6,8 @@ All that counts then is each pipe's latest read and write of a slot, which the k
 from aicore_sim import hazard_abi as abi
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.element_types import I64
-from aicore_sim.compiler.hazards.sites import clock_of, fail, number_of
+from aicore_sim.compiler.hazards.clocks import Clocks
+from aicore_sim.compiler.hazards.sites import fail
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering
 from aicore_sim.lang import Pipe
@@ -17,8 +18,8 @@ Use = tuple[Pipe, bool]  # a pipe, and whether it writes
 
 
 class Stamps:
-    def __init__(self, lowering: Lowering, uses: list[Use], slots: int) -> None:
-        code, self._uses = lowering.code, uses
+    def __init__(self, lowering: Lowering, clocks: Clocks, uses: list[Use], slots: int) -> None:
+        code, self._clocks, self._uses = lowering.code, clocks, uses
         self._first = code.stack_space(slots * len(uses) * _STAMP_BYTES)
         with code.loop(slots * len(uses)) as index:
             code.store(self._first + index * _STAMP_BYTES, code.constant(0))
@@ -33,15 +34,14 @@ class Stamps:
         def stamp(of: Use) -> Reg:
             return self._first + (slot * len(self._uses) + self._uses.index(of)) * _STAMP_BYTES
 
-        def tick(of: Pipe) -> Reg:
-            return code.load(clock_of(lowering, pipe) + number_of(of) * I64.size, I64)
-
         for other, other_writes in self._uses:
             if other is not pipe and (writes or other_writes):
                 theirs = stamp((other, other_writes))
-                with code.when(code.load(theirs, I64) > tick(other), rarely=True):
+                with code.when(
+                    code.load(theirs, I64) > self._clocks.tick(other, pipe), rarely=True
+                ):
                     rival = code.load(theirs + I64.size, I64)
                     fail(lowering, abi.UNORDERED, lowering.reg(site), rival, address)
         own = stamp(use)
-        code.store(own, tick(pipe))
+        code.store(own, self._clocks.tick(pipe, pipe))
         code.store(own + I64.size, lowering.reg(site))

@@ -11,7 +11,8 @@ from aicore_sim.abi import CACHE_HASH
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.element_types import I32, I64, U64
 from aicore_sim.compiler.global_memory import Elements
-from aicore_sim.compiler.hazards.sites import Sites, call, clock_of, number_of, state, tag_of
+from aicore_sim.compiler.hazards.clocks import Clocks
+from aicore_sim.compiler.hazards.sites import Sites, call, number_of, state, tag_of
 from aicore_sim.compiler.instructions.fifos import TPOP, TPUSH
 from aicore_sim.compiler.instructions.flags import DCCI
 from aicore_sim.compiler.instructions.launch import SYNCALL
@@ -36,8 +37,8 @@ def _may_conflict(a: ir.Op, b: ir.Op) -> bool:
 
 
 class GmOrder(ir.Check):
-    def __init__(self, ops: list[ir.Op], sites: Sites) -> None:
-        self._sites = sites
+    def __init__(self, ops: list[ir.Op], sites: Sites, clocks: Clocks) -> None:
+        self._sites, self._clocks = sites, clocks
         accesses = [op for op in ops if op.instruction.gm]
         kinds = {(op.view.tensor, op.pipe, op.instruction): op for op in accesses}
         self._kinds = list(kinds.values())
@@ -61,7 +62,7 @@ class GmOrder(ir.Check):
     def after(self, lowering: Lowering, op: ir.Op) -> None:
         if op.instruction.orders_cores:
             tells = op.instruction in (SYNCALL, TNOTIFY, TPUSH, TPOP)
-            call(lowering, abi.MET_OTHERS, number_of(op.pipe) if tells else -1)
+            self._clocks.call(lowering, abi.MET_OTHERS, number_of(op.pipe) if tells else -1)
 
     def finish(self, lowering: Lowering) -> None:
         if any(lowering.cached_tensors.values()):
@@ -84,24 +85,23 @@ class GmOrder(ir.Check):
         site = self._sites.new(lowering, op, tensor.name, _writes(op), len(tensor.shape))
         tag = tag_of(op, site, _writes(op), tensor.slot)
         if op.instruction.cached:
-            _use_line(lowering, tag, elements.address, tensor.dtype.size.bit_length() - 1)
+            _use_line(
+                lowering, self._clocks, tag, elements.address, tensor.dtype.size.bit_length() - 1
+            )
         else:
             with _blocks(lowering, elements, tensor.dtype.size) as block:
                 if self._keeps_transfers and not tag & abi.ALLOWS_PIPE_HAZARD:
                     self._keep_transfer(lowering, op, [tag, *block])
                 else:
-                    call(lowering, abi.BYPASS_LINES, tag, *block)
+                    self._clocks.call(lowering, abi.BYPASS_LINES, tag, *block)
 
     def _keep_transfer(self, lowering: Lowering, op: ir.Op, operands: list[Reg | int]) -> None:
         """With no call, if all its rivals are over, and each of them has waited for its last."""
-        code = lowering.code
+        code, tick = lowering.code, self._clocks.tick
 
         def latest(pipe: Pipe, writes: bool) -> Reg:
             index = number_of(pipe) << abi.TAG_PIPE_AT | writes * abi.TAG_WRITES
             return state(lowering, "transfers") + index * ctypes.sizeof(abi.Transfer)
-
-        def tick(of: Pipe, known_to: Pipe) -> Reg:
-            return code.load(clock_of(lowering, known_to) + number_of(of) * I64.size, I64)
 
         def keep() -> None:
             for index, word in enumerate([tick(op.pipe, op.pipe), *operands]):
@@ -113,7 +113,7 @@ class GmOrder(ir.Check):
         ):
             overlaps.append(code.load(latest(pipe, writes), I64) > tick(pipe, op.pipe))
             overlaps.append(code.load(own, I64) > tick(op.pipe, pipe))
-        tell = functools.partial(call, lowering, abi.ORDER_TRANSFER, *operands)
+        tell = functools.partial(self._clocks.call, lowering, abi.ORDER_TRANSFER, *operands)
         code.either(functools.reduce(operator.or_, overlaps), tell, keep)
 
     def _flush(self, lowering: Lowering, op: ir.Op) -> None:
@@ -137,7 +137,7 @@ def _blocks(lowering: Lowering, elements: Elements, size: int) -> Iterator[list[
         yield [address, size, rows, down * size, columns, across * size]
 
 
-def _use_line(lowering: Lowering, tag: int, address: Reg, shift: int) -> None:
+def _use_line(lowering: Lowering, clocks: Clocks, tag: int, address: Reg, shift: int) -> None:
     code, writes = lowering.code, tag & abi.TAG_WRITES
     number = address.to(U64) >> CACHE_LINE.bit_length() - 1
     place = (number * CACHE_HASH >> 64 - abi.QUICK_LINE_BITS).to(I64)
@@ -145,7 +145,7 @@ def _use_line(lowering: Lowering, tag: int, address: Reg, shift: int) -> None:
     known = code.load(quick + offset_of(abi.QuickLine, "writable" if writes else "readable"), U64)
     done = code.label()
     with code.when(known.differs(number), rarely=True):
-        call(lowering, abi.USE_LINE, tag, address, shift)
+        clocks.call(lowering, abi.USE_LINE, tag, address, shift)
         code.jump(done)
     if writes:
         line = code.load(quick + offset_of(abi.QuickLine, "line"), I64)
