@@ -47,6 +47,7 @@ class Watching(NamedTuple):
     logged_slots: int = 0  # a bit for each tensor whose accesses it can log
     atomic_slots: int = 0  # and for each of those that it only updates atomically
     private_slots: tuple[int, ...] = ()  # or on which blocks cannot race, by the grid's axis
+    private_in_block: int = 0  # or the cores of one block
     order: int = 0  # see `runtime.history`
     fixed_accesses: tuple[FixedAccess, ...] | None = None  # by slot, if that is all that it does
 

@@ -8,6 +8,7 @@ import numpy as np
 from aicore_sim import lang as pl
 from benchmarks.harness import Row, compare
 from orchestrator import Device, collectives
+from orchestrator.examples import bgemm
 from orchestrator.testing import assert_close
 
 SIDE, TILE, TASKS = 2048, (64, 128), 20_000
@@ -147,6 +148,15 @@ def manual_scope(shape: tuple[int, int], tasks: int, by_view: bool = True) -> Wo
     return prepare
 
 
+def mixed_products(dev: Device) -> tuple[Callable[[], object], Callable[[], None]]:
+    a, b = bgemm.make_inputs(4, 4)
+    left, right = dev.tensor(bgemm.tile_first(a)), dev.tensor(bgemm.tile_first(b))
+    c, runs = dev.zeros(left.shape), []
+    return lambda: runs.append(bgemm.submit_bgemm(dev, left, right, c)), lambda: assert_close(
+        c, bgemm.tile_first(a @ b) * len(runs), rtol=1e-3, atol=1e-6
+    )
+
+
 def allreduce(dev: Device) -> tuple[Callable[[], object], Callable[[], None]]:
     group = dev.group(2)
     inputs = [chip.tensor(np.arange(1 << 20, dtype=np.float32)) for chip in group]
@@ -175,6 +185,7 @@ def workloads() -> Iterator[tuple[str, Workload, bool]]:
     yield "scalar loops", one_task(running_sum, [counts], sums, blocks=256), False
     yield "manual scope, 64x128 tasks", manual_scope(TILE, TASKS // 5), False
     yield "manual scope, 1x16 tasks", manual_scope((1, 16), TASKS), False
+    yield "MIX tasks of 64x64", mixed_products, False
     # No proof can spare these their log.
     corners = RNG.permutation(np.mgrid[: SIDE : TILE[0], : SIDE : TILE[1]].reshape(2, -1).T)
     listed = one_task(add_listed_tiles, [x, y, corners], x + y, blocks=tiles)

@@ -114,6 +114,7 @@ class Callable(Record):
     logged_slots: I64  # see `aicore_sim.compiled.Watching`
     atomic_slots: I64
     private_slots: Annotated[Array[I64], Inline(3)]
+    private_in_block: I64
     order: I64
     has_fixed_accesses: I64
     misaligned_site: I64  # what to report if the code cannot run from `code_offset`

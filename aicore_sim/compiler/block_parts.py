@@ -6,19 +6,23 @@ number that no two blocks have: the block's index, or the counter of a loop that
 steps by the number of blocks. Its quotient on one axis and remainder on another do as well.
 
 A SIMT grid has three axes. Each is proven alone, with the other positions anywhere in their range.
+The cores of a MIX block must also keep to different ranges of `k`, or of a fixed index.
 """
 
 import collections
-from collections.abc import Hashable, Iterable
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from aicore_sim.compiler import ir
 from aicore_sim.compiler.element_types import I64
 from aicore_sim.compiler.phases import Phases, phases_of_accesses
+from runtime.limits import MAX_TENSORS
 
 # Barriers pair up by their count, not by their line. Counting round this many tells apart the
 # phases of any loop with up to four of them, or six.
 _PHASES = 12
+_ALL_SLOTS = (1 << MAX_TENSORS) - 1
 _MOST_TERMS, _LARGEST_FACTOR = 16, 1 << 31  # so that products neither grow nor wrap round
 _TRANSFERS = ("TLOAD", "TSTORE", "TSTORE_ATOMIC")  # whose view is no larger than their tile
 _COUNTS = {"block_idx": "grid_dim", "thread_idx": "block_dim"}
@@ -87,18 +91,22 @@ class _Indices:
 
     def parts(self, op: ir.Op) -> dict[int, _Part]:
         """By axis of the tensor."""
+        found = {along: self._part(*span) for along, span in self.spans(op).items()}
+        return {along: part for along, part in found.items() if part}
+
+    def spans(self, op: ir.Op) -> dict[int, _Bounds]:
         reaches: dict[int | None, _Sum | None] = {}
         for position, (along, step, extent) in enumerate(op.view.axes):
             count = self._bounds(extent)
-            is_steady = count and self._is_uniform(count.high)
+            is_steady = count and self.is_uniform(count.high)
             if not is_steady and op.instruction.mnemonic in _TRANSFERS:
                 count = self._bounds((op.result or op.operands[1]).shape[position])
             reaches[along] = count and _number(-step).plus(count.high, step)
         found = {}
         for along, start in enumerate(map(self._bounds, op.view.first)):
             reach = reaches.get(along, _number(0))
-            if start and reach and (part := self._part(start.low, start.high.plus(reach))):
-                found[along] = part
+            if start and reach:
+                found[along] = _Bounds(start.low, start.high.plus(reach))
         return found
 
     def _part(self, low: _Sum, high: _Sum) -> _Part | None:
@@ -108,9 +116,9 @@ class _Indices:
             return None
         size = _Sum.of((tuple(k for k in x if k != shares[0]), n) for x, n in varying)
         low, high = low.plus(_Sum.of(varying), -1), high.plus(_Sum.of(varying), -1)
-        return _Part(self._shares[shares[0]], size, low, high) if self._is_uniform(high) else None
+        return _Part(self._shares[shares[0]], size, low, high) if self.is_uniform(high) else None
 
-    def _is_uniform(self, x: _Sum) -> bool:
+    def is_uniform(self, x: _Sum) -> bool:
         return all(self._shares.keys().isdisjoint(unknowns) for unknowns, _ in x.terms)
 
     def _unknown(self, name: Hashable, share: _Share | None = None) -> _Bounds:
@@ -143,8 +151,10 @@ class _Indices:
             return self._position(options["name"], options.get("axis", 0))
         if name == "extent" and options["axis"] in options["tensor"].fixed_axes:
             return self._bounds(options["tensor"].sample_shape[options["axis"]])
-        if name in ("argument", "extent"):
-            return self._unknown((name, *options.values()))
+        if name == "extent":
+            return self._unknown((name, options["tensor"].slot, options["axis"]))
+        if name == "argument":
+            return self._unknown((name, options["slot"]))
         if name not in ("TADD", "TSUB", "TMUL", "TMIN", "TMAX", *_DIVISIONS):
             return None
         a, b = map(self._bounds, x.producer.operands)
@@ -168,9 +178,9 @@ class _Indices:
                 if factor.low == factor.high and keeps_order:
                     return _Bounds(x.low.times(factor.low), x.high.times(factor.low))
             return None
-        if a.low != a.high or b.low != b.high or not self._is_uniform(b.low):
+        if a.low != a.high or b.low != b.high or not self.is_uniform(b.low):
             return None
-        if self._is_uniform(a.low):
+        if self.is_uniform(a.low):
             return self._unknown((name, a, b))
         part = self._part(a.low, a.high)
         is_owner = part and part.share.role == "owner" and part[1:3] == (_number(1), _number(0))
@@ -206,38 +216,85 @@ def stored_constant(op: ir.Op) -> Hashable | None:
     return None if value.constant is None else (value.dtype, repr(value.constant), *conversions)
 
 
-def private_slots(program: ir.Program, grid_axis: int = 0) -> int:
+def private_slots(programs: Sequence[ir.Program], grid_axis: int = 0) -> int:
     """A bit for each tensor on which two blocks cannot race, if they differ on that axis.
 
-    It takes the parameters not to overlap.
+    A MIX task has a program for each core. It takes the parameters not to overlap.
     """
-    if len(program.body) > 1:  # a recursive helper may run between any two barriers
-        return 0
+    if any(len(program.body) > 1 for program in programs):
+        return 0  # a recursive helper may run between any two barriers
+    indices, slots = _Indices(grid_axis), _ALL_SLOTS
+    for slot, by_core in _rivals(programs):
+        ops = [op for ops in by_core for op in ops]
+        parts = [indices.parts(op) for op in ops]
+        # Scalar stores need rows of their own. The AICPU sees whether those share a line.
+        for each in parts if _shares_lines(ops) else ():
+            each.pop(len(ops[0].view.tensor.shape) - 1, None)
+        if not _are_apart(parts):
+            slots &= ~(1 << slot)
+    return slots
+
+
+def private_slots_in_block(programs: Sequence[ir.Program]) -> int:
+    """Likewise for the cores of one block."""
+    indices, slots = _Indices(0), _ALL_SLOTS
+    for slot, by_core in _rivals(programs):
+        for ours, theirs in itertools.combinations(by_core, 2):
+            if _commute([*ours, *theirs]):
+                continue
+            if _shares_lines([*ours, *theirs]) or not _are_split(indices, ours, theirs):
+                slots &= ~(1 << slot)
+    return slots
+
+
+def _rivals(programs: Sequence[ir.Program]) -> set[tuple[int, tuple[tuple[ir.Op, ...], ...]]]:
+    """Accesses to a tensor that conflict and can come between the same barriers: by core."""
     # A manual kernel's barrier does not cover a transfer that is still under way.
-    counts = program.kernel.sync != "manual"
+    counts = all(program.kernel.sync != "manual" for program in programs)
 
     def after(op: ir.Op, phases: Phases) -> Phases:
         if counts and op.instruction.waits_for_blocks:
             return frozenset((phase + 1) % _PHASES for phase in phases)
         return phases
 
-    together = collections.defaultdict(list)
-    for op, phases in phases_of_accesses(program.body, 0, after).items():
-        for phase in phases if op.view.tensor in program.tensors else ():
-            together[op.view.tensor.slot, phase].append(op)
-    indices, slots = _Indices(grid_axis), sum(1 << tensor.slot for tensor in program.tensors)
-    for slot, ops in {(slot, tuple(ops)) for (slot, _), ops in together.items()}:
-        commute = {op.instruction.gm for op in ops} in ({"read"}, {"update"})
-        commute |= len(stored := set(map(stored_constant, ops))) == 1 and None not in stored
-        parts = [indices.parts(op) for op in ops]
-        # Scalar stores need rows of their own. The AICPU sees whether those share a line.
-        if any(op.instruction.cached and op.instruction.gm == "write" for op in ops):
-            commute = False
-            for each in parts:
-                each.pop(len(ops[0].view.tensor.shape) - 1, None)
-        if not (commute or _are_apart(parts)):
-            slots &= ~(1 << slot)
-    return slots
+    together: dict[tuple[int, int], dict[int, list[ir.Op]]] = collections.defaultdict(dict)
+    for core, program in enumerate(programs):
+        for op, phases in phases_of_accesses(program.body, 0, after).items():
+            for phase in phases if op.view.tensor in program.tensors else ():
+                together[op.view.tensor.slot, phase].setdefault(core, []).append(op)
+    found = {(slot, tuple(map(tuple, ops.values()))) for (slot, _), ops in together.items()}
+    return {each for each in found if not _commute([op for ops in each[1] for op in ops])}
+
+
+def _commute(ops: list[ir.Op]) -> bool:
+    stored = set(map(stored_constant, ops))
+    alike = {op.instruction.gm for op in ops} in ({"read"}, {"update"})
+    return alike or (len(stored) == 1 and None not in stored)
+
+
+def _shares_lines(ops: list[ir.Op]) -> bool:
+    """Scalar stores to different parts may still do that."""
+    return any(op.instruction.cached and op.instruction.gm == "write" for op in ops)
+
+
+def _are_split(indices: _Indices, ours: Sequence[ir.Op], theirs: Sequence[ir.Op]) -> bool:
+    """Whether on some axis one core's indices all lie below the other's, within any one part."""
+    spans = [indices.spans(op) for op in (*ours, *theirs)]
+    parts = [indices.parts(op) for op in (*ours, *theirs)]
+    for axis in set.intersection(*map(set, spans)):
+        ranges = [each[axis] for each in spans]
+        if _fit([each.get(axis) for each in parts]):
+            ranges = [_Bounds(each[axis].low, each[axis].high) for each in parts]
+        if not all(indices.is_uniform(end) for each in ranges for end in each):
+            continue
+        ends = [[end.plus(ranges[0].low, -1).constant for end in each] for each in ranges]
+        a, b = (
+            [end for each in side for end in each if end is not None]
+            for side in (ends[: len(ours)], ends[len(ours) :])
+        )
+        if len(a) + len(b) == 2 * len(ends) and (max(a) < min(b) or max(b) < min(a)):
+            return True
+    return False
 
 
 def _are_apart(accesses: list[dict[int, _Part]]) -> bool:

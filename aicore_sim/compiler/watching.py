@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from aicore_sim import abi
 from aicore_sim.compiled import FixedAccess, Watching
 from aicore_sim.compiler import ir
-from aicore_sim.compiler.block_parts import private_slots
+from aicore_sim.compiler.block_parts import private_slots, private_slots_in_block
 from aicore_sim.compiler.element_types import BOOL, I64, U8
 from aicore_sim.compiler.llvm_text import Reg
 from aicore_sim.compiler.lowering import Lowering, offset_of
@@ -35,11 +35,12 @@ def summary(lowering: Lowering, programs: Sequence[ir.Program]) -> Watching:
     # A manual kernel asks which writes came before a line was cached, so it needs its own events.
     if is_alone and orders and kernel.sync != "manual" and not lowering.orders_by_atomics:
         order |= IN_STEP * all(op.instruction.waits_for_blocks for op in orders)
-    grid_axes = is_alone * (3 if kernel.is_simt else 1)
+    grid_axes = is_checked * (3 if kernel.is_simt else 1)
     return Watching(
         logged_slots=sum(1 << slot for slot in kinds),
         atomic_slots=sum(1 << slot for slot in kinds if kinds[slot] == {ATOMIC}),
-        private_slots=tuple(private_slots(programs[0], axis) for axis in range(grid_axes)),
+        private_slots=tuple(private_slots(programs, axis) for axis in range(grid_axes)),
+        private_in_block=private_slots_in_block(programs) if grid_axes and programs[1:] else -1,
         order=order,
         fixed_accesses=_fixed_accesses(lowering, programs[0]) if is_plain else None,
     )

@@ -124,7 +124,9 @@ def _slots_to_log(cpu: Aicpu, node: Node) -> int:
     board, submission = cpu.board, node.submission
     kernel, tensors = board.callables[submission.callable], tensors_of(submission)
     count, slots = submission.tensor_count - submission.has_predicate, 0
-    private_slots = -1 if submission.has_shape else kernel.private_slots[0]
+    private_slots = kernel.private_in_block
+    if submission.blocks > 1 and not submission.has_shape:
+        private_slots &= kernel.private_slots[0]
     for axis in range(3 * submission.has_shape):
         if shape_of(submission).blocks[axis] > 1:
             private_slots &= kernel.private_slots[axis]

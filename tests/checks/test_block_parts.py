@@ -10,8 +10,8 @@ import pytest
 
 from aicore_sim import lang as pl
 from aicore_sim.compiled import TensorSpec
-from aicore_sim.compiler.block_parts import private_slots
-from aicore_sim.compiler.pipeline import read_kernel
+from aicore_sim.compiler.block_parts import private_slots, private_slots_in_block
+from aicore_sim.compiler.pipeline import read_kernel, read_parts
 from runtime.settings import load_settings
 from tests.runtime.kernels import raises
 
@@ -36,21 +36,23 @@ def is_private(module_from):
         source = HEAD.format(options=options) + textwrap.indent(body, "    ")
         arguments = [TensorSpec(np.dtype(np.float32), (64, 64)), None]
         kernel = module_from(source).kernel
-        return private_slots(read_kernel(kernel, arguments, load_settings("a5", None, 0))[0]) == 1
+        program, _ = read_kernel(kernel, arguments, load_settings("a5", None, 0))
+        return private_slots([program]) & 1
 
     return is_private
 
 
-def blocks_meet(body, grid, n):
+def blocks_meet(body, grid, n, lanes=1):
     accesses, code = [], compile(body, "body", "exec")
-    for b in range(grid):
+    for b, lane in itertools.product(range(grid), range(lanes)):
         barriers = []
 
-        def note(writes, b=b, barriers=barriers):
-            return lambda _, row, column: accesses.append((b, len(barriers), writes, row, column))
+        def note(writes, core=(b, lane), barriers=barriers):
+            return lambda _, *at: accesses.append((core, len(barriers), writes, *at))
 
         names = {"x": None, "b": b, "grid": grid, "n": n, "read": note(False), "write": note(True)}
-        exec(code, names | {"pl": SimpleNamespace(sync_all=lambda b=barriers: b.append(0))})
+        language = SimpleNamespace(sync_all=lambda b=barriers: b.append(0), aiv_lane=lane)
+        exec(code, names | {"pl": language})
     return any(
         p[0] != q[0] and p[1] == q[1] and (p[2] or q[2])
         for p, q in itertools.combinations(set(accesses), 2)
@@ -115,7 +117,7 @@ def test_a_partial_tile_is_no_larger_than_its_shape(is_private):
     assert not is_private(body.replace("(4, 8)", "(5, 8)"))
 
 
-def random_body(rng):
+def random_body(rng, lanes=False):
     owner, loop = rng.choice(
         [
             ("b", "for t in range(1):"),
@@ -131,6 +133,9 @@ def random_body(rng):
         column = rng.choice(["0", "0", f"{owner} % n", f"{owner} % 2", owner])
         down = rng.choice(["4", "4", "8", "8", "3", "n", "4 * n"])
         extra = rng.choice(["0", "0", "0", "k", "4 * k", "n", "4", "-k"])
+        if lanes:
+            down = rng.choice(["8", "8", "16", down])
+            extra += f" + pl.aiv_lane * {rng.choice(['4', '4', '8', '3', '0', 'n'])}"
         return f"{row} * {down} + {extra}, {column} * {rng.choice([8, 8, 8, 7])}"
 
     places = [place(), place()]
@@ -151,6 +156,20 @@ def test_random_kernels(is_private):
                 body
             )
     assert 60 < proven < 250
+
+
+def test_random_mix_tasks(module_from):
+    proven, arguments = 0, [TensorSpec(np.dtype(np.float32), (64, 64)), None]
+    for seed in range(500):
+        body = random_body(random.Random(seed), lanes=True)
+        kernel = module_from(HEAD.format(options="") + textwrap.indent(body, "    ")).kernel
+        task, settings = pl.mix(aiv0=kernel, aiv1=kernel), load_settings("a5", None, 0)
+        programs = list(read_parts(task, arguments, settings)[0].values())
+        if private_slots_in_block(programs) & 1:
+            proven += 1
+            launches = itertools.product((1, 3) if private_slots(programs) & 1 else (1,), (1, 2, 6))
+            assert not any(blocks_meet(body, grid, n, lanes=2) for grid, n in launches), body
+    assert 30 < proven < 200
 
 
 @pl.kernel
