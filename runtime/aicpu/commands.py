@@ -5,7 +5,7 @@ REPLAY runs a recording, RENEW prepares one of its temporaries, and DISCARD drop
 for it.
 """
 
-from runtime.aicpu.completion import finish
+from runtime.aicpu.completion import finish, retire
 from runtime.aicpu.failures import mark_on_inputs
 from runtime.aicpu.graph import leave_queue
 from runtime.aicpu.replay import discard_graph, start_replay
@@ -46,6 +46,7 @@ def run_settled(cpu: Aicpu) -> None:
             before_host_access(cpu, node)
             if submission.scalar_count:
                 board.found_mark = mark_on_inputs(cpu, submission)
+            retire(cpu)  # first, as the host then shows what retired tasks have printed
             board.grants[submission.id % board.task_window].through = submission.id + 1
             ring(board.host_bell)
         elif command == RENEW:

@@ -112,3 +112,17 @@ def test_a_bad_print_is_a_compile_error(run, module_from, arguments, message):
     module = module_from(f"@pl.kernel\ndef bad(x: pl.In):\n    pl.printf({arguments})\n")
     with pytest.raises(RingsideError, match=rf"compile.*{message}"):
         run(module.bad, np.zeros(1, "f"))
+
+
+@pl.kernel
+def say_and_write(out: pl.Out, number: int):
+    pl.printf("%d\n", number)
+    out[0] = number
+
+
+def test_a_read_shows_what_its_producer_printed(device, capsys):
+    out = device.zeros(1, np.int32)
+    for number in range(2000):
+        device.submit(say_and_write, out, number)
+        assert out.item() == number
+        assert capsys.readouterr().out == f"{number}\n"
