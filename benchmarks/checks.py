@@ -76,6 +76,14 @@ def running_sum(x: pl.In, out: pl.Out) -> None:
 
 
 @pl.kernel
+def running_sum_listed(x: pl.In, rows: pl.In, out: pl.Out) -> None:
+    row, total = rows[pl.block_idx.x], 0
+    for column in range(x.shape[1]):
+        total += x[row, column]
+        out[row, column] = total
+
+
+@pl.kernel
 def increment(x: pl.InOut) -> None:
     pl.store(x, pl.load(x) + 1)
 
@@ -190,6 +198,8 @@ def workloads() -> Iterator[tuple[str, Workload, bool]]:
     corners = RNG.permutation(np.mgrid[: SIDE : TILE[0], : SIDE : TILE[1]].reshape(2, -1).T)
     listed = one_task(add_listed_tiles, [x, y, corners], x + y, blocks=tiles)
     yield "add, tiles listed in a table", listed, False
+    listed = one_task(running_sum_listed, [counts, RNG.permutation(256)], sums, blocks=256)
+    yield "scalar loops, rows listed in a table", listed, False
     yield "16 blocks with barriers, parts rotate", with_barriers(smooth_in_turn), False
     yield "manual scope, 64x128 parts of one tensor", manual_scope(TILE, TASKS // 5, False), False
     yield "manual scope, 1x16 parts of one tensor", manual_scope((1, 16), TASKS, False), False

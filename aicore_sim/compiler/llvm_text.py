@@ -333,9 +333,9 @@ class Function:
     def jump(self, label: str) -> None:
         self.leave(f"br label %{label}")
 
-    def jump_if(self, condition: Reg, label: str) -> None:
-        onward = self.label()
-        self.line(f"br {condition}, label %{label}, label %{onward}\n{onward}:")
+    def jump_if(self, condition: Reg, label: str, rarely: bool = False) -> None:
+        onward, hint = self.label(), f", {_RARELY}" if rarely else ""
+        self.line(f"br {condition}, label %{label}, label %{onward}{hint}\n{onward}:")
 
     @contextlib.contextmanager
     def when(self, condition: Reg, rarely: bool = False) -> Iterator[None]:

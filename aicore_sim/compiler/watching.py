@@ -113,16 +113,18 @@ def _extend_run(
     def field(name: str) -> Reg:
         return code.load(run + offset_of(abi.Run, name), I64)
 
-    with code.when(run.differs(0)):
-        continues = field("tag").equals(tag) & field("stop").equals(address)
-        if value is not None:
-            used = address - field("start")
-            continues &= used + (size + I64.size) <= field("room")
-        with code.when(continues):
-            code.store(run + offset_of(abi.Run, "stop"), address + size)
-            if value is not None:
-                code.store(run + used + ctypes.sizeof(abi.Run), value)
-            code.jump(done)
+    # A branch for each test, as that takes half the instructions of combining them.
+    otherwise = code.label()
+    code.jump_if(run.equals(0), otherwise, rarely=True)
+    code.jump_if(field("tag").differs(tag), otherwise, rarely=True)
+    code.jump_if(field("stop").differs(address), otherwise, rarely=True)
+    if value is not None:
+        used = address - field("start")
+        code.jump_if(used + (size + I64.size) > field("room"), otherwise, rarely=True)
+        code.store(run + used + ctypes.sizeof(abi.Run), value)
+    code.store(run + offset_of(abi.Run, "stop"), address + size)
+    code.jump(done)
+    code.begin(otherwise)
 
 
 def log_tile(lowering: Lowering, op: ir.Op, *operands: Reg) -> None:
