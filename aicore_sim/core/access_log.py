@@ -16,7 +16,7 @@ from aicore_sim.abi import (
     WATCHED,
     Run,
 )
-from aicore_sim.core.state import LOG_BYTES, STORED_LINES, AccessLog, Core, LaneList
+from aicore_sim.core.state import LOG_BYTES, PAUSED_RUNS, STORED_LINES, AccessLog, Core, LaneList
 from runtime.board import CHECK_FAILED
 from runtime.history import EVENTS, READ, WRITE
 from runtime.limits import MAX_TENSORS
@@ -146,14 +146,37 @@ def _start_run(core: Core, tag: int, address: int, size: int) -> int:
     writes = tag & TAG_KIND == WRITE
     latest = (tag >> TAG_SITE_AT) % OPEN_RUNS
     run, room = at(Run, core.context.open_runs[latest]), size
+    if run and run.tag == tag and run.stop != address:
+        run = _resume_run(core.log, run, address)
+        if run.stop == address and (not writes or address - run.start + size <= run.room - 8):
+            core.context.open_runs[latest] = address_of(run)
+            return extend(core, tag, address, size)
     if run and run.tag == tag:
         if run.stop == address:
-            room = max(min(4 * run.room, _LONGEST_RUN_BYTES), size)
+            room = max(min(8 * run.room, _LONGEST_RUN_BYTES), size)
         elif not writes and run.start <= address and address + size <= run.stop:
             return 0
     run = new_run(core, tag, address, room + 7 & -8 if writes else 0)
     run.stop = address + size
     return address_of(run) + size_of(Run)
+
+
+@native
+def _resume_run(log: AccessLog, latest: Run, address: int) -> Run:
+    """An earlier run of its site that ends at the address, or else the same one.
+
+    In a grid-stride loop, each warp continues where the warp before it left off many runs ago.
+    """
+    paused = log.paused_runs[_place_of_pause(latest.tag, address)]
+    run = paused.run if paused.run and paused.closings == log.closings else latest
+    paused = log.paused_runs[_place_of_pause(latest.tag, latest.stop)]
+    paused.run, paused.closings = latest, log.closings
+    return run if run.tag == latest.tag and run.stop == address else latest
+
+
+@native
+def _place_of_pause(tag: int, stop: int) -> int:
+    return ((stop + (tag << 32)) * 0x61C8864680B583EB >> 48) % PAUSED_RUNS
 
 
 @native
@@ -227,6 +250,7 @@ def _enter_runs(core: Core) -> None:
 def close_runs(core: Core) -> None:
     """What comes next extends none of those in the log."""
     memset(address_of(core.context.open_runs), 0, 8 * OPEN_RUNS)
+    core.log.closings += 1
 
 
 @native

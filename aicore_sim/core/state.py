@@ -17,7 +17,7 @@ from runtime.races.visit import Visit
 from runtime.records import I64, OWN_LINE, U8, U32, Array, Inline, Record, Shared, record
 
 LOG_BYTES = 32 << 10
-STORED_LINES = 1024
+STORED_LINES, PAUSED_RUNS = 1024, 512
 LISTED_LANES = 256
 
 
@@ -65,6 +65,12 @@ class StoredLine(Record):
 
 
 @record
+class PausedRun(Record):
+    run: Run
+    closings: I64  # it may be extended while the log has the same count
+
+
+@record
 class AccessLog(Record):
     """See `aicore_sim.core.access_log`."""
 
@@ -76,6 +82,7 @@ class AccessLog(Record):
     used: I64  # bytes of `runs`
     entered: I64  # those that are in the history already
     line_count: I64
+    closings: I64
     # Of a SIMT block, whose atomics pass on only what came before a fence.
     fenced_warps: I64  # a bit for each
     first_fence: I64  # the block's barriers before it
@@ -87,6 +94,7 @@ class AccessLog(Record):
     old_bits: Annotated[Array[I64], Inline(64)]  # before each lane's atomic
     used_lines: Annotated[Array[U32], Inline(STORED_LINES)]
     runs: Annotated[Array[U8], Inline(LOG_BYTES)]
+    paused_runs: Annotated[Array[PausedRun], Inline(PAUSED_RUNS)]
     stored_lines: Annotated[Array[StoredLine], Inline(STORED_LINES)]
 
 
