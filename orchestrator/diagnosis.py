@@ -14,7 +14,8 @@ from orchestrator.connection import Connection
 from orchestrator.deadlock import DeadlockWatch, Verdict, is_up
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.variants import Loaded
-from orchestrator.races import RaceWatch, explain_race, race_behind
+from orchestrator.race_reports import explain_race
+from orchestrator.races import RaceWatch
 from orchestrator.thread_races import explain_thread_race
 from runtime.board import (
     BARRIER_BROKEN,
@@ -59,8 +60,9 @@ class Diagnosis:
             self._queued = len(connection.failures)
             while self._unraised:
                 _, number = heapq.heappop(self._unraised)
-                verdict = self._verdict_on(connection.failures[number])
-                told = race_behind(self, connection.failures[number]) in self.races.raised
+                failure = connection.failures[number]
+                verdict = self._verdict_on(failure)
+                told = self.races.race_behind(connection, failure) in self.races.raised
                 if number not in self._raised and not (told or (verdict and verdict.raised)):
                     raise self._error(number)
 
@@ -116,13 +118,13 @@ class Diagnosis:
         failure = self.connection.failures[number]
         if verdict := self._verdict_on(failure):
             verdict.raised = True
-        if race := race_behind(self, failure):
+        if race := self.races.race_behind(self.connection, failure):
             self.races.raised.add(race)
         kind, message = self.explain(failure)
         return TaskError(kind, message + ending)
 
     def explain(self, failure: Failure) -> tuple[str, str]:
-        if race := race_behind(self, failure):
+        if race := self.races.race_behind(self.connection, failure):
             return explain_race(self, race)
         loaded = self.launcher.variants.loaded[failure.callable]
         site = _site_of(loaded, failure.fault)

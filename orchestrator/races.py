@@ -1,36 +1,32 @@
-"""The host's part in finding races: telling the devices what it has waited for, and the reports."""
+"""The host's part in finding races: telling the devices what it has waited for, and its windows."""
 
 import ctypes
 import functools
 import math
 import time
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from aicore_sim.core.thread_records import GM_PAGES, PAGE
-from aicore_sim.hazard_reports import explain_late_access
-from orchestrator.call_site import CallSite, source_of
+from orchestrator.call_site import CallSite
 from orchestrator.connection import Connection
 from orchestrator.deadlock import is_up, progress_if_quiet
 from orchestrator.launch.variants import Command
 from orchestrator.native_code import native_code
+from orchestrator.race_reports import explain_hosts_race
 from orchestrator.tensor import Tensor
 from runtime import logs
 from runtime.board import RACED, Failure, TensorArgument
-from runtime.dtypes import DTYPE_CODES, as_dtype
 from runtime.errors import UsageError, format_bytes
 from runtime.history import (
     ACCESSES,
     ATOMIC,
     EVENTS,
-    LATE,
     MAX_WATCHED_BYTES,
     RACES,
     READ,
     WRITE,
-    Race,
     Side,
 )
 from runtime.machine_code import LoadedObject
@@ -38,7 +34,6 @@ from runtime.machine_code import LoadedObject
 if TYPE_CHECKING:
     from orchestrator.diagnosis import Diagnosis
 
-_VERBS = {READ: "reads", WRITE: "writes", ATOMIC: "atomically updates"}
 _SETTLE_SECONDS = 0.002
 _WINDOW_SECONDS = 1.0  # another rank may be spinning until the host has used the window
 
@@ -49,6 +44,25 @@ class RaceWatch:
     def __init__(self) -> None:
         self.raised: set[int] = set()
         self._forgotten = self._full_blocks = 0
+        self._race_of: dict[tuple[int, int], int] = {}  # by rank and task
+        self._failures_seen: dict[int, int] = {}  # by rank
+
+    def race_behind(self, connection: Connection, failure: Failure) -> int:
+        """The number of the race that explains this failure, or 0.
+
+        A task that reads too early may fail before its rival has run, and the race is found.
+        """
+        if failure.fault.cause == RACED:
+            return failure.fault.values[0]
+        rank, count = connection.rank, len(connection.failures)
+        for other in connection.failures[self._failures_seen.get(rank, 0) : count]:
+            if other.fault.cause == RACED:
+                race = connection.history.races[other.fault.values[0] % RACES]
+                for party in (race.sides[0].party, race.sides[1].party):
+                    if party.rank == rank and not race.false_sharing:
+                        self._race_of.setdefault((rank, party.task), other.fault.values[0])
+        self._failures_seen[rank] = count
+        return self._race_of.get((rank, failure.task), 0)
 
     def await_access(
         self, rank: "Diagnosis", tensor: Tensor, access: Command, site: CallSite
@@ -62,19 +76,27 @@ class RaceWatch:
             rank.launcher.await_access(tensor, access, site)
         self._pass_on(rank)
 
-    def check_window(self, rank: "Diagnosis", tensor: Tensor, kind: int, site: CallSite) -> None:
-        """Refuse the host's READ or WRITE of a window, if another rank's access races with it."""
-        connection, history = rank.connection, rank.connection.history
-        view = _checked_part(connection, tensor)
-        if view is None:
-            return
-        _await_tasks(rank, _tasks_of_other_ranks(rank), _WINDOW_SECONDS)
+    def checked_read(self, rank: "Diagnosis", tensor: Tensor, site: CallSite) -> np.ndarray:
+        """Its values, unless it is part of a window and another rank's access races with this."""
+        view = _settled_window(rank, tensor)
+        values = tensor._view.copy()  # first, so that it follows every notification that it shows
+        if view:
+            self._judge(rank, view, READ, site, polls=tensor.dtype == np.int32)
+        return values
+
+    def check_write(self, rank: "Diagnosis", tensor: Tensor, site: CallSite) -> None:
+        if view := _settled_window(rank, tensor):
+            self._judge(rank, view, WRITE, site, polls=False)
+
+    def _judge(
+        self, rank: "Diagnosis", view: TensorArgument, kind: int, site: CallSite, polls: bool
+    ) -> None:
+        connection, history, rival = rank.connection, rank.connection.history, Side()
         if history.access_count < history.window_floor:
             return
-        rival, polls = Side(), kind == READ and tensor.dtype == np.int32
         board, find = connection.memory.address, _worker_code().function("find_hosts_rival", 4)
         if find(board, ctypes.addressof(view), ATOMIC if polls else kind, ctypes.addressof(rival)):
-            raise UsageError("data-race", _explain_hosts_race(rank, rival, kind, site))
+            raise UsageError("data-race", explain_hosts_race(rank, rival, kind, site))
         self._pass_on(rank)
 
     def after_draining(self, rank: "Diagnosis") -> None:
@@ -162,163 +184,15 @@ def _worker_code() -> LoadedObject:
     return LoadedObject(native_code().worker)
 
 
-def _checked_part(connection: Connection, tensor: Tensor) -> TensorArgument | None:
-    """The view as a task's argument would give it, if it is part of a window."""
-    number, view = tensor._allocation.block.buffer, tensor._view
+def _settled_window(rank: "Diagnosis", tensor: Tensor) -> TensorArgument | None:
+    """If it is part of a window: let the other ranks finish, and give it as a task's argument."""
+    connection, number, view = rank.connection, tensor._allocation.block.buffer, tensor._view
     buffer = connection.board.buffers[number]
     if not (buffer.peer_count and connection.board.watched_bytes and view.size):
         return None
+    _await_tasks(rank, _tasks_of_other_ranks(rank), _WINDOW_SECONDS)
     origin = (view.ctypes.data - connection.memory.address - buffer.offset) // view.itemsize
     shape, strides = view.shape or (1,), tuple(step // view.itemsize for step in view.strides)
     return TensorArgument(
         buffer=number, origin=origin, rank=len(shape), shape=shape, strides=strides
     )
-
-
-def _explain_hosts_race(rank: "Diagnosis", rival: Side, kind: int, site: CallSite) -> str:
-    owner, party, access = rank.watch.ranks[rival.party.rank], rival.party, rival.access
-    loaded = owner.launcher.variants.loaded[party.callable]
-    place, who = (
-        loaded.sites[access.site],
-        owner.who(loaded, access.core, access.block, party.blocks),
-    )
-    summary = (
-        f"{who}{',' * (party.blocks > 1)} {_VERBS[access.kind]} {_element(place.template, rival)} "
-        f"of rank {rank.connection.rank}, and the host {_VERBS[kind]} it. Nothing orders the two: "
-        f"the host waits only for rank {rank.connection.rank}'s tasks that use the tensor. Call "
-        "`group.wait()` first, or have one of those tasks `pl.wait` for a signal that follows the "
-        "access. If it is harmless, end the kernel's line with `# ringside: allow(data-race)`."
-    )
-    lines = [place.source.quoted("the kernel is at")]
-    lines += (call.quoted("called from") for call in place.calls)
-    submit = owner.launcher.site_of(party.site_code, party.site_instruction)
-    lines += submit.quoted("submitted at"), source_of(site).quoted("the host is at")
-    return "\n".join([summary, *lines])
-
-
-def race_behind(rank: "Diagnosis", failure: Failure) -> int:
-    """The number of the race that explains this failure, or 0.
-
-    A task that reads too early may fail before its rival has run, and so before the race is found.
-    """
-    if failure.fault.cause == RACED:
-        return failure.fault.values[0]
-    connection = rank.connection
-    if connection.history.race_count:
-        for other in connection.failures:
-            if other.fault.cause == RACED and not _race(rank, other.fault.values[0]).false_sharing:
-                parties = (side.party for side in _sides(_race(rank, other.fault.values[0])))
-                if any((p.rank, p.task) == (connection.rank, failure.task) for p in parties):
-                    return other.fault.values[0]
-    return 0
-
-
-def _race(rank: "Diagnosis", number: int) -> Race:
-    return rank.connection.history.races[number % RACES]
-
-
-def _sides(race: Race) -> tuple[Side, Side]:
-    return race.sides[0], race.sides[1]
-
-
-def explain_race(rank: "Diagnosis", number: int) -> tuple[str, str]:
-    """The kind of error, and its message."""
-    race = _race(rank, number)
-    first, second = _sides(race)
-    accesses, places, submits, late = [], [], [], None
-    for side, ordinal in ((first, "first"), (second, "second")):
-        owner, party, access = rank.watch.ranks[side.party.rank], side.party, side.access
-        loaded = owner.launcher.variants.loaded[party.callable]
-        site = loaded.sites[access.site & ~LATE]
-        if site.access:  # one that is late; see `aicore_sim.core.across_cores`
-            late = explain_late_access(site.access, race.owner not in (-1, party.rank))
-        element = _element(site.template, side) + f" of rank {race.owner}" * (race.owner >= 0)
-        who = owner.who(loaded, access.core, access.block, party.blocks)
-        accesses.append(f"{who}{',' * (party.blocks > 1)} {_what(race, side, element)}")
-        places.append([site.source.quoted(f"the {ordinal} is at")])
-        places[-1] += (call.quoted("called from") for call in site.calls)
-        submits.append(owner.launcher.site_of(party.site_code, party.site_instruction))
-    if not _same_task(race):
-        places[0].append(submits[0].quoted("submitted at"))
-    places[1].append(submits[1].quoted("submitted at"))
-    kind = "false-sharing" if race.false_sharing else "data-race"
-    problem = _SHARED_LINE if race.false_sharing else "Nothing orders the two."
-    remedy = _remedy(race, str(submits[0]), rank.watch.ranks[first.party.rank])
-    kind, problem, remedy = late or (kind, problem, remedy)
-    allowable = "its line" if late else "either line"
-    summary = (
-        f"{accesses[0]}, and {accesses[1]}. {problem} {remedy} If it is harmless, end {allowable} "
-        f"with `# ringside: allow({kind})`."
-    )
-    return kind, "\n".join([summary, *places[0], *places[1]])
-
-
-_SHARED_LINE = (
-    "These share a 64-byte line, and each core's data cache writes all of it back, so on the chip "
-    "one store erases the other."
-)
-
-
-def _same_task(race: Race) -> bool:
-    a, b = (side.party for side in _sides(race))
-    return (a.rank, a.task, a.step) == (b.rank, b.task, b.step)
-
-
-def _what(race: Race, side: Side, element: str) -> str:
-    if race.false_sharing or (side.access.site & LATE and side.access.kind != READ):
-        return f"stores to {element}"
-    if any(other.access.kind != WRITE for other in _sides(race)):
-        return f"{_VERBS[side.access.kind]} {element}"
-    if not side.has_bits:
-        return f"writes another value, which it has since replaced, to {element}"
-    dtype = next(as_dtype(name) for name, code in DTYPE_CODES.items() if code == race.dtype)
-    return f"writes {np.frombuffer(bytes(ctypes.c_int64(side.bits)), dtype)[0]!s} to {element}"
-
-
-def _element(name: str, side: Side) -> str:
-    index = _index_in(side.tensor, side.element)
-    if index is None:
-        return f"`{name}` (element {side.element} of its buffer)"
-    return f"`{name}[{', '.join(map(str, index))}]`"
-
-
-def _index_in(view: TensorArgument, element: int) -> Sequence[int] | None:
-    index, rest = [0] * view.rank, element - view.origin
-    for axis in sorted(range(view.rank), key=lambda axis: -view.strides[axis]):
-        index[axis] = min(rest // view.strides[axis], view.shape[axis] - 1)
-        rest -= index[axis] * view.strides[axis]
-    return index if view.rank and not rest and min(index) >= 0 else None
-
-
-def _remedy(race: Race, first_submit: str, rank: "Diagnosis") -> str:
-    first, second = _sides(race)
-    if race.false_sharing:
-        return "Give each core a line of its own, by padding rows to 64 bytes, or use `pl.store`."
-    if first.party.rank != second.party.rank:
-        return (
-            "Submission order does not reach across chips: add `pl.notify(pl.peer(signals, rank), "
-            "i)` after the one that must come first, and `pl.wait(signals, i, n)` before the other."
-        )
-    if not _same_task(race):
-        return (
-            "A manual scope infers nothing: keep the handle from the submit at "
-            f"{first_submit}, and add `after=[handle]` to the second."
-        )
-    if first.access.block == second.access.block:
-        return (
-            "Push to a `pl.Fifo` after the one that must come first and pop before the other, or "
-            "put `pl.sync_all()` between them."
-        )
-    both_write = first.access.kind == second.access.kind
-    if rank.launcher.variants.loaded[first.party.callable].is_simt:
-        return (
-            "Give each block elements of its own, use `pl.atomic_add` or its kin, or move the "
-            "later access to a task of its own. An atomic flag or lock gives order only after a "
-            "`pl.threadfence()`."
-        )
-    own = (
-        'Give each block elements of its own, store with `atomic="add"`, or put'
-        if both_write
-        else "Put"
-    )
-    return f"{own} `pl.sync_all()` between them."

@@ -20,7 +20,6 @@ from runtime.board import RENEW_FILLED, RENEW_UNCHECKED, RENEW_UNWRITTEN
 from runtime.dtypes import DTYPE_CODES, as_dtype
 from runtime.errors import UsageError, invalid_args
 from runtime.global_memory import EAGER_BYTES
-from runtime.history import READ, WRITE
 from runtime.limits import MAX_ELEMENTS, MAX_RANK
 from runtime.shadow_states import UNWRITTEN, WIDE_MARK, WRITTEN
 
@@ -110,7 +109,7 @@ class Transfers:
         try:
             self._check_readable(tensor, site)
             if self._board.has_windows:
-                self._diagnosis.races.check_window(self._diagnosis, tensor, READ, site)
+                return self._diagnosis.races.checked_read(self._diagnosis, tensor, site)
             return tensor._view.copy()
         finally:
             self.connection.check_open()  # closing it, from another thread, zeroes the memory
@@ -134,7 +133,7 @@ class Transfers:
             raise invalid_args(f"cannot copy shape {array.shape} into a tensor of {tensor.shape}")
         self._diagnosis.races.await_access(self._diagnosis, tensor, Command.HOST_WRITE, site)
         if self._board.has_windows:
-            self._diagnosis.races.check_window(self._diagnosis, tensor, WRITE, site)
+            self._diagnosis.races.check_write(self._diagnosis, tensor, site)
         self._copy(tensor, array)
         buffer = self._board.buffers[tensor._allocation.block.buffer]
         if tensor.size == buffer.elements:

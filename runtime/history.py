@@ -117,6 +117,7 @@ class Side(Record):
 @record
 class Race(Record):
     found_at: I64  # the newest event then
+    confined_to: I64  # the start event of its task, until another task turns out to be part of it
     false_sharing: I64
     barriers: I64
     owner: I64  # the rank whose part of a window it is in, or -1

@@ -5,9 +5,10 @@ Their arguments are their accesses, and GM still has the values that can matter.
 
 from runtime.aicpu.failures import mark_of_task
 from runtime.aicpu.lineage import last_event
+from runtime.aicpu.race_losses import close_watch
 from runtime.aicpu.regions import describe
 from runtime.aicpu.state import OUTPUTS, Aicpu, Node, Region
-from runtime.aicpu.watching import close_watch, start_watch, trace_from_now
+from runtime.aicpu.watching import start_watch, trace_from_now
 from runtime.board import TensorArgument
 from runtime.history import READ, WRITE
 from runtime.native.functions import apart, native

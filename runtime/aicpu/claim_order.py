@@ -4,13 +4,19 @@ from runtime.aicpu.regions import covers
 from runtime.aicpu.state import Entry, Proof
 from runtime.history import EVENTS
 from runtime.native.functions import native
-from runtime.races.events import precedes
+from runtime.races.events import join, precedes
+
+_GLANCE = 32  # steps of a search
 
 
 @native
 def judge(proof: Proof, earlier: Entry, claim: Entry) -> None:
-    if proof.holds:
-        proof.holds = precedes(proof.order, earlier.node.event, claim.node.event, EVENTS)
+    order, first, second = proof.order, earlier.node.event, claim.node.event
+    if proof.holds and not precedes(order, first, second, _GLANCE):
+        proof.holds = precedes(order, first, second, EVENTS)
+        # Or each link of a chain that reads one early result would search the whole chain.
+        if order.event_count < EVENTS // 2:
+            proof.short_cuts = join(order, proof.short_cuts, first)
     if claim.is_loaded:
         earlier.has_unread_values &= not covers(claim.region, earlier.region)
     elif earlier.has_unread_values:

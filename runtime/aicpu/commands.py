@@ -8,9 +8,9 @@ for it.
 from runtime.aicpu.completion import finish, retire
 from runtime.aicpu.failures import mark_on_inputs
 from runtime.aicpu.graph import leave_queue
+from runtime.aicpu.race_losses import before_host_access
 from runtime.aicpu.replay import discard_graph, start_replay
 from runtime.aicpu.state import Aicpu
-from runtime.aicpu.watching import before_host_access
 from runtime.board import (
     DISCARD,
     HOST_ACCESS,

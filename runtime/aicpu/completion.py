@@ -9,9 +9,10 @@ from runtime.aicpu.failures import (
 )
 from runtime.aicpu.graph import leave_queue, push_back, task_node
 from runtime.aicpu.predicates import predicate_holds
+from runtime.aicpu.race_losses import close_watch
 from runtime.aicpu.state import Aicpu, Node, give_back
 from runtime.aicpu.tensormap import forget
-from runtime.aicpu.watching import close_watch, must_start_afresh
+from runtime.aicpu.watching import must_start_afresh
 from runtime.board import MIX, NEVER
 from runtime.native.functions import native
 from runtime.native.pointers import address_of, field_address

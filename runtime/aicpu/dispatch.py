@@ -134,7 +134,7 @@ def _issue(cpu: Aicpu, worker: Worker, node: Node) -> None:
         node.leads_on = worker.index
         edge = node.first_edge
         while edge:
-            count_behind(edge, worker.index)
+            count_behind(node, edge)
             advance(cpu, edge.consumer)
             edge = edge.next
 

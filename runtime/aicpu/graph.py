@@ -42,17 +42,18 @@ def add_edge(cpu: Aicpu, producer: Node, consumer: Node, explicit: bool) -> None
     consumer.pending += 1
     cpu.edge_count += 1
     if producer.leads_on >= 0:
-        count_behind(edge, producer.leads_on)
+        count_behind(producer, edge)
 
 
 @native
-def count_behind(edge: Edge, worker: int) -> None:
-    """Note that the edge's producer is queued on this worker."""
+def count_behind(producer: Node, edge: Edge) -> None:
+    """Note that the edge's producer is queued on a worker."""
     consumer = edge.consumer
     if consumer.behind == 0:
-        consumer.home = worker
-    if consumer.home == worker:
+        consumer.home, consumer.is_behind_unannounced = producer.leads_on, False
+    if consumer.home == producer.leads_on:
         consumer.behind += 1
+        consumer.is_behind_unannounced |= not (edge.explicit and producer.watch)
         edge.counted = True
 
 

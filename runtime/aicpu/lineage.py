@@ -9,10 +9,10 @@ from runtime.aicpu.graph import task_node
 from runtime.aicpu.regions import covers, describe_claim, identical, overlap
 from runtime.aicpu.state import LAST_EVENTS, Aicpu, Legacy, Node, Region, give_back, take
 from runtime.aicpu.tensormap import claim_kind, kinds_conflict
-from runtime.board import HOST_ACCESS, TensorArgument
+from runtime.board import HOST_ACCESS, REPLAY, TensorArgument
 from runtime.native.functions import native
 from runtime.native.pointers import NULL, address_of, at, copy_record, on_stack, size_of
-from runtime.native.submissions import after_of, serial_of, tensors_of
+from runtime.native.submissions import after_of, binding_of, serial_of, slots_of, tensors_of
 from runtime.races.events import join, note_successor
 from runtime.records import Array
 
@@ -21,7 +21,7 @@ _MOST_LEGACIES = 12
 
 
 @native
-def inherit(cpu: Aicpu, node: Node, tensors: Array[TensorArgument], count: int) -> int:
+def inherit(cpu: Aicpu, node: Node) -> int:
     """An event after everything that the task waited for."""
     history, submission = cpu.watching.history, node.submission
     event = node.event
@@ -31,8 +31,8 @@ def inherit(cpu: Aicpu, node: Node, tensors: Array[TensorArgument], count: int) 
         return join(history, event, node.graph.first_event)
     scope = 0 if submission.callable == HOST_ACCESS else submission.manual_scope
     region = on_stack(Region)
-    for index in range(count):
-        tensor = tensors[index]
+    for index in range(_claim_count(cpu, node)):
+        tensor = _claims(cpu, node)[index]
         legacy = _legacies(cpu, tensor.buffer)
         if legacy and describe_claim(region, tensor, cpu.board.buffers[tensor.buffer]):
             while legacy:
@@ -40,6 +40,20 @@ def inherit(cpu: Aicpu, node: Node, tensors: Array[TensorArgument], count: int) 
                     event = join(history, event, legacy.event)
                 legacy = legacy.next
     return event
+
+
+@native
+def _claims(cpu: Aicpu, node: Node) -> Array[TensorArgument]:
+    if node.submission.callable == REPLAY:
+        return slots_of(binding_of(cpu.board, node.submission))
+    return tensors_of(node.submission)
+
+
+@native
+def _claim_count(cpu: Aicpu, node: Node) -> int:
+    if node.submission.callable == REPLAY:
+        return binding_of(cpu.board, node.submission).slot_count
+    return node.submission.tensor_count
 
 
 @native
@@ -64,14 +78,12 @@ def last_event(cpu: Aicpu, node: Node, task: int) -> int:
 
 
 @native
-def bequeath(
-    cpu: Aicpu, node: Node, event: int, tensors: Array[TensorArgument], count: int
-) -> None:
+def bequeath(cpu: Aicpu, node: Node, event: int) -> None:
     """Leave a finished node's last event for those that wait for it."""
     watching, graph = cpu.watching, node.graph
     if not graph:
-        for index in range(count):
-            _leave(cpu, node, event, tensors[index], index)
+        for index in range(_claim_count(cpu, node)):
+            _leave(cpu, node, event, _claims(cpu, node)[index], index)
         return
     edge = node.first_edge
     if not edge:

@@ -23,7 +23,7 @@ from runtime.aicpu.state import (
     Sequence,
 )
 from runtime.aicpu.tensormap import describe_claims, enter_claims, forget, forget_buffer, search
-from runtime.aicpu.watching import reaches_out
+from runtime.aicpu.watching import meet, reaches_out
 from runtime.board import (
     HOST_ACCESS,
     MAX_AFTER,
@@ -116,7 +116,7 @@ def _reserve(cpu: Aicpu, proof: Proof) -> None:
 def _extend(cpu: Aicpu, proof: Proof, node: Node) -> None:
     submission, was_skipping = node.submission, proof.may_skip_logs
     has_room = proof.task_count < PROOF_TASKS and proof.used_bytes + submission.size <= PROOF_BYTES
-    proof.holds = has_room and proof.order.event_count + MAX_AFTER < EVENTS
+    proof.holds = has_room and proof.order.event_count + MAX_AFTER + 1 < EVENTS
     if proof.holds:
         proof.may_skip_logs = was_skipping and _is_known(cpu, node)
         _judge_claims(cpu, proof, _keep(proof, submission))
@@ -146,6 +146,10 @@ def _is_known(cpu: Aicpu, node: Node) -> bool:
             return False
         if buffer.peer_count or not is_covered(board, buffer):
             return False
+        for other in range(slot if tensor.access & WRITES else 0):
+            earlier = tensors_of(submission)[other]
+            if earlier.access & WRITES and meet(buffer, tensor, earlier):
+                return False  # GM would keep only the later store's values
     return True
 
 
@@ -195,6 +199,9 @@ def _judge_claims(cpu: Aicpu, proof: Proof, node: Node) -> None:
                 search(own, own.tasks, claim, True)
             claim = claim.next_of_node
     enter_claims(own, own.tasks, node)
+    event = join(proof.order, node.event, proof.short_cuts)
+    note_successor(proof.order, node.event, event)
+    node.event, proof.short_cuts = event, 0
     proof.holds &= own.exact_work > 0
 
 

@@ -80,6 +80,7 @@ class Node(Record):
     issued: U8  # a core has been given a block of it
     done: U8
     is_trusted: U8  # though it is in a manual scope; see `proofs`
+    is_behind_unannounced: U8  # `lineage` has no event for one of those `behind` until it is over
 
 
 @record
@@ -319,6 +320,7 @@ class Proof(Record):
     used_bytes: I64
     map: "Aicpu"  # for its tensormap and its nodes, which never finish
     order: History  # for its events
+    short_cuts: I64  # an event after the distant tasks that the newest was found to follow, or 0
     buffers: Array[KnownBuffer]
     visit: Annotated[Visit, Inline()]
     cores: Annotated[Array[I32], Inline(PROOF_TASKS)]  # where each unlogged task ran, or -1

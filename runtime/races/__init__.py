@@ -13,6 +13,7 @@ values      what was last written, for the writes of identical bits
 verdicts    recording a race, and what it spoils
 host        whether the host's access to a window races with another rank's
 
-`runtime.aicpu.watching` and `lineage` add the order between tasks. `aicore_sim.core.access_log`
-and `ordering` are the cores' side, and `orchestrator.races` is the host's.
+`runtime.aicpu.watching` and `lineage` add the order between tasks, and `race_losses` fails them.
+`aicore_sim.core.access_log` and `ordering` are the cores' side, and `orchestrator.races` is the
+host's.
 """

@@ -33,7 +33,8 @@ def find_hosts_rival(board: Board, view: TensorArgument, kind: int, rival: Side)
     visit.access.event = history.host
     address = _first_contested(visit, view)
     if address:
-        describe_side(visit, rival, visit.rival, address, address)
+        party = history.parties[visit.rival.event & EVENTS - 1]
+        describe_side(visit, rival, party, visit.rival, address, address)
     elif visit.access.event != history.host:
         history.host = new_event(history, visit.access.event, 0)
         event = history.events[history.host & EVENTS - 1]
@@ -67,23 +68,25 @@ def _first_contested(visit: Visit, view: TensorArgument) -> int:
 @native
 def _judge(visit: Visit, state: int) -> None:
     history, new = visit.history, visit.access
-    state = living(visit, state)
+    state, seen = living(visit, state), history.host  # and the element's own notifications
     while state:
         old = history.accesses[state & ACCESSES - 1]
         conflicts = new.kind == WRITE or old.kind != READ
-        if conflicts and _is_unordered(visit, old):
+        if conflicts and _is_unordered(visit, old, seen):
             if new.kind != ATOMIC or old.kind != ATOMIC:
                 visit.rival = old
                 return
-            new.event = join(history, new.event, old.event)
+            seen = join(history, seen, old.event)
         state = 0 if old.covers else living(visit, old.older if conflicts else old.skip)
+    if seen != history.host:
+        new.event = join(history, new.event, seen)
 
 
 @native
-def _is_unordered(visit: Visit, old: Access) -> bool:
+def _is_unordered(visit: Visit, old: Access, seen: int) -> bool:
     """An access that is part of a race already, or follows one, has its own report."""
     history, event = visit.history, event_at(visit.history, old.event)
     if not event or event.race or old.site & LATE:
         return False
     is_foreign = history.parties[old.event & EVENTS - 1].rank != visit.board.rank
-    return is_foreign and not precedes(history, old.event, history.host, 2 * EVENTS)
+    return is_foreign and old.event != seen and not precedes(history, old.event, seen, 2 * EVENTS)

@@ -1,6 +1,18 @@
 """Recording a race, and finding what it spoils: both its tasks, and whatever follows them."""
 
-from runtime.history import EVENTS, HOST, LATE, RACES, VIEWS, WRITE, Access, History, Race, Side
+from runtime.history import (
+    EVENTS,
+    HOST,
+    LATE,
+    RACES,
+    VIEWS,
+    WRITE,
+    Access,
+    History,
+    Party,
+    Race,
+    Side,
+)
 from runtime.native.functions import native
 from runtime.native.pointers import address_of, copy_record, on_stack, size_of
 from runtime.native.system import load_bits, memset
@@ -25,11 +37,14 @@ def record_race(
     race = on_stack(Race)
     memset(address_of(race), 0, size_of(Race))
     race.found_at, race.false_sharing = history.event_count, false_sharing
+    if history.events[visit.rival.event & EVENTS - 1].task == watch.start:
+        race.confined_to = watch.start
     race.barriers, race.dtype = visit.barriers, buffer.dtype
     race.owner = (address - visit.base) // buffer.peer_stride if buffer.peer_count else -1
     ours, theirs = race.sides[0 if is_first else 1], race.sides[1 if is_first else 0]
-    describe_side(visit, ours, visit.access, address, source)
-    describe_side(visit, theirs, visit.rival, rival_address, address + visit.to_values)
+    describe_side(visit, ours, watch.party, visit.access, address, source)
+    rival_party = history.parties[visit.rival.event & EVENTS - 1]
+    describe_side(visit, theirs, rival_party, visit.rival, rival_address, address + visit.to_values)
     theirs.has_bits &= is_latest
 
     number = watch.race or race_before(history, visit.access.event, watch.host)
@@ -39,20 +54,23 @@ def record_race(
         number = history.race_count
         copy_record(history.races[number % RACES], race)
     kept = history.races[number % RACES]
+    escapes = kept.confined_to != 0 and not race.confined_to
+    if escapes:
+        kept.confined_to = 0
     if not kept.published and _comes_before(race, kept):
-        race.found_at = kept.found_at
+        race.found_at, race.confined_to = kept.found_at, kept.confined_to
         copy_record(kept, race)
     watch.race = number
-    _spread(history, visit.access.event, number)
-    _spread(history, visit.rival.event, number)
+    _spread(history, visit.access.event, number, False)
+    _spread(history, visit.rival.event, number, escapes)
     return is_first
 
 
 @native
-def describe_side(visit: Visit, side: Side, access: Access, address: int, source: int) -> None:
+def describe_side(
+    visit: Visit, side: Side, party: Party, access: Access, address: int, source: int
+) -> None:
     history, buffer = visit.history, visit.buffer
-    is_ours = access.event == visit.access.event
-    party = visit.watch.party if is_ours else history.parties[access.event & EVENTS - 1]
     copy_record(side.party, party)
     copy_record(side.access, access)
     view = party.first_view + access.slot
@@ -86,10 +104,13 @@ def _comes_before(a: Race, b: Race) -> bool:
 
 
 @native
-def _spread(history: History, racer: int, race: int) -> None:
-    """New events inherit a race by themselves. This is for those that exist already."""
+def _spread(history: History, racer: int, race: int, again: bool) -> None:
+    """New events inherit a race by themselves. This is for those that exist already.
+
+    It is needed `again` for a race that stopped at its task's end while it was confined to that.
+    """
     event = event_at(history, racer)
-    if not event or event.race >= race:
+    if not event or event.race > race or (event.race == race and not again):
         return
     event.race = race
     for number in range(racer + 1, history.event_count + 1):

@@ -1,6 +1,7 @@
 """Twins for the host's reads and writes of a window that another rank uses."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -104,6 +105,41 @@ def test_a_sum_of_floats_is_no_counter(pair):
     pair[0].submit(add, windows[0])
     with raises("data-race", "atomically updates `window[0]`"):
         windows[1].numpy()
+
+
+def test_a_poll_follows_the_store_that_reset_its_counter(pair):
+    @pl.kernel
+    def reset_and_notify(signals: pl.InOut):
+        pl.peer(signals, 1)[0] = 0
+        pl.notify(pl.peer(signals, 1), 0)
+
+    signals = pair.window(1, np.int32)
+    pair[0].submit(reset_and_notify, signals[0])
+    assert signals[1].item() == 1
+
+
+def test_a_poll_follows_a_notification_that_lands_during_the_call(pair):
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(200):
+            windows, signals = pair.window((3, 40), np.float32), pair.window(1, np.int32)
+            sent = pool.submit(pair[0].submit, send, windows[0], signals[0])
+            while not signals[1].item():
+                assert not (sent.done() and sent.exception())
+            assert windows[1].numpy().sum() == 7 * 6
+
+
+def test_data_beside_a_counter_is_named_before_the_host_has_ever_waited():
+    @pl.kernel
+    def count_and_store(window: pl.InOut):
+        theirs, ones = pl.peer(window, 1), pl.full(16, 1, window.dtype)
+        pl.store(theirs[:16], ones, atomic="add")
+        pl.store(theirs[16:], ones)
+
+    with Device(workers=1) as device:
+        windows = device.group(2).window(32, np.int32)
+        device.submit(count_and_store, windows[0])
+        with raises("data-race", "`count_and_store`", "writes `window[16]`"):
+            windows[1].numpy()
 
 
 def test_the_kernels_line_can_allow_it(pair):

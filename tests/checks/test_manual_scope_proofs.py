@@ -1,5 +1,6 @@
 """Manual scopes whose tasks start without a log, judged by a plain happens-before closure."""
 
+import contextvars
 import itertools
 import random
 from typing import NamedTuple
@@ -195,6 +196,35 @@ def test_values_that_were_overwritten_unread_still_count(device, first_value):
     assert verdicts(device.wait) == ({"data-race"} if first_value == 1 else set())
 
 
+@pl.kernel
+def put_twice(x: pl.Out, y: pl.Out, first_value: float):
+    pl.store(x, pl.full((2, 16), first_value, x.dtype))
+    pl.store(y, pl.full((2, 16), 2, x.dtype))
+
+
+@pytest.mark.parametrize("first_value", [1, 2])
+def test_so_do_those_that_their_own_task_overwrote(device, first_value):
+    x = device.zeros((2, 16))
+    with device.scope(manual=True):
+        device.submit(put_twice, x, x, first_value)
+        device.submit(put, x, 2)
+    assert verdicts(device.wait) == ({"data-race"} if first_value == 1 else set())
+
+
+@pytest.mark.parametrize("is_ordered", [True, False])
+def test_long_chains_that_read_one_early_result(device, is_ordered):
+    early, x, before = device.zeros((2, 16)), device.zeros((4, 2, 16)), logged_accesses(device)
+    with device.scope(manual=True):
+        last = [device.submit(put, early, 1)] * 3 + [device.submit(None)]
+        for step in range(4000):
+            source = early if step % 4 < 3 else x[3]
+            last[step % 4] = device.submit(move, source, x[step % 4], 1, after=last[step % 4])
+            last[step % 4] = device.submit(look, x[step % 4], after=last[step % 4])
+        device.submit(look, early, after=last[0 if is_ordered else 3])
+    assert verdicts(device.wait) == (set() if is_ordered else {"data-race"})
+    assert (logged_accesses(device) == before) == is_ordered
+
+
 def test_a_report_names_an_unlogged_access_in_full(device):
     x = device.zeros(SHAPE)
     with device.scope(manual=True):
@@ -247,6 +277,19 @@ def test_a_scope_too_long_for_a_proof(is_ordered):
                 last = device.submit(update, y, after=last)
             device.submit(look, x, after=last)
         assert verdicts(device.wait) == (set() if is_ordered else {"data-race"})
+
+
+def test_order_goes_through_an_unlogged_task_between_another_threads_tasks(device):
+    x, y, other_thread = device.zeros((2, 16)), device.zeros((2, 16)), contextvars.Context()
+    for _ in range(50):
+        with device.scope(manual=True):
+            last = device.submit(put_if, x, 1)
+            wait_for(lambda: device.statistics().unretired == 0)
+            other_thread.run(device.submit, None)
+            last = device.submit(update, y, after=last)
+            other_thread.run(device.submit, None)
+            device.submit(put_if, x, 2, after=last)
+            assert (x.numpy() == 2).all()
 
 
 @pl.kernel
