@@ -259,6 +259,7 @@ class CoreContext(Record):
     attention: Shared  # loop back-edges and recursive calls test this, and call POLL if set
     fault_values: Annotated[Array[I64], Inline(FAULT_VALUES)]
     watched: I64  # WATCHED if the task is, and a bit for each tensor whose accesses are logged
+    kept_in_gm: I64  # see `runtime.history.Watch`. Logging a store to one of those makes it too.
     # By site: the address of the latest `Run` in the core's log, or 0. A kernel may extend it.
     open_runs: Annotated[Array[I64], Inline(OPEN_RUNS)]
     simt: Annotated[SimtContext, Inline()]

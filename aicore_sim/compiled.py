@@ -48,6 +48,7 @@ class Watching(NamedTuple):
     atomic_slots: int = 0  # and for each of those that it only updates atomically
     private_slots: tuple[int, ...] = ()  # or on which blocks cannot race, by the grid's axis
     private_in_block: int = 0  # or the cores of one block
+    tile_slots: int = 0  # or that only logged stores of large tiles change
     order: int = 0  # see `runtime.history`
     fixed_accesses: tuple[FixedAccess, ...] | None = None  # by slot, if that is all that it does
 

@@ -115,6 +115,7 @@ class Callable(Record):
     atomic_slots: I64
     private_slots: Annotated[Array[I64], Inline(3)]
     private_in_block: I64
+    tile_slots: I64
     order: I64
     has_fixed_accesses: I64
     misaligned_site: I64  # what to report if the code cannot run from `code_offset`

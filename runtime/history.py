@@ -134,6 +134,7 @@ class Watch(Record):
     start: Annotated[I64, OWN_LINE]
     host: I64  # the event for what the host had waited for when it submitted the task
     slots: I64  # a bit for each tensor that has to be logged
+    kept_in_gm: I64  # and for each of those whose values need no plane; see `races.values`
     domain: I64
     floor: I64  # its domain has no access below this number
     # Other scopes' accesses are of no more use if their task is below this, unless they are of

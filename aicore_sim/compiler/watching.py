@@ -20,12 +20,13 @@ from runtime.board import NO_SITE
 from runtime.history import ATOMIC, IN_STEP, READ, SYNCHRONISES, USES_SIGNALS, WRITE
 
 KINDS = {"read": READ, "write": WRITE, "update": ATOMIC}
+_LARGE_TILE_BYTES = 1024  # worth taking the lock for
 
 
 def summary(lowering: Lowering, programs: Sequence[ir.Program]) -> Watching:
     """Once the kernel has been lowered. A MIX task has a program for each core."""
     kinds = lowering.logged_kinds
-    ops = (op for program in programs for op in ir.operations(program.body))
+    ops = [op for program in programs for op in ir.operations(program.body)]
     orders = [op for op in ops if op.instruction.orders_cores]
     order = SYNCHRONISES * bool(orders or lowering.orders_by_atomics)
     order |= USES_SIGNALS * any(op.instruction.gm for op in orders)
@@ -41,9 +42,20 @@ def summary(lowering: Lowering, programs: Sequence[ir.Program]) -> Watching:
         atomic_slots=sum(1 << slot for slot in kinds if kinds[slot] == {ATOMIC}),
         private_slots=tuple(private_slots(programs, axis) for axis in range(grid_axes)),
         private_in_block=private_slots_in_block(programs) if grid_axes and programs[1:] else -1,
+        tile_slots=_tile_slots(ops) if is_plain else 0,
         order=order,
         fixed_accesses=_fixed_accesses(lowering, programs[0]) if is_plain else None,
     )
+
+
+def _tile_slots(ops: Sequence[ir.Op]) -> int:
+    slots = -1
+    for op in ops:
+        if op.instruction.gm in ("write", "update"):
+            is_logged_tile = op.instruction.mnemonic == "TSTORE" and _hazards(op, False)
+            if not is_logged_tile or op.operands[1].storage.nbytes < _LARGE_TILE_BYTES:
+                slots &= ~(1 << op.view.tensor.slot)
+    return slots
 
 
 def _fixed_accesses(lowering: Lowering, program: ir.Program) -> tuple[FixedAccess, ...] | None:
@@ -88,6 +100,13 @@ def is_logged(lowering: Lowering, op: ir.Op, in_cache: bool = False) -> Reg | No
     slot = op.view.tensor.slot
     lowering.logged_kinds.setdefault(slot, set()).add(KINDS[str(op.instruction.gm)])
     return is_set(lowering, 1 << slot)
+
+
+def is_left_to_store(lowering: Lowering, op: ir.Op) -> Reg:
+    """Whether the tile has yet to reach GM, once it has been logged."""
+    if lowering.settings.checks != "all":
+        return lowering.reg(0).equals(0)
+    return (lowering.core_field("kept_in_gm") & 1 << op.view.tensor.slot).equals(0)
 
 
 def log_element(lowering: Lowering, op: ir.Op, address: Reg, value: Reg | None) -> None:

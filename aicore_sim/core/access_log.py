@@ -54,7 +54,7 @@ def begin_log(core: Core, watch_index: int) -> None:
     log.visit.watch, log.event, log.has_read = watch, watch.start, False
     log.is_open, log.last_acquired, log.fenced_warps = shares_events, 0, 0
     log.visit.access.block, log.visit.access.core = core.status.fault.block, core.index
-    core.context.watched = WATCHED | watch.slots
+    core.context.watched, core.context.kept_in_gm = WATCHED | watch.slots, watch.kept_in_gm
 
 
 @native
@@ -70,7 +70,7 @@ def end_log(core: Core) -> None:
     if log.has_read and core.outcome == CHECK_FAILED:
         watch.runs_on = True
     unlock(history)
-    core.context.watched = 0
+    core.context.watched = core.context.kept_in_gm = 0
 
 
 @export
@@ -93,13 +93,20 @@ def core_log_tile(
     source: int,
     pitch: int,
 ) -> None:
-    log, shift, writes = core.log, tag >> TAG_SHIFT_AT & 3, tag & TAG_KIND == WRITE
+    shift, writes = tag >> TAG_SHIFT_AT & 3, tag & TAG_KIND == WRITE
     step = 1 << shift  # from one of a row's values to the next
     if not rows or not columns:
         return
     if columns == 1 or (down == 1 and across != 1):
         rows, columns, down, across, pitch, step = columns, rows, across, down, step, pitch
-    if across != 1 or (writes and step != 1 << shift):
+    is_urgent = writes and core.context.kept_in_gm >> (tag >> TAG_SLOT_AT) % MAX_TENSORS & 1 != 0
+    is_packed = across == 1 and not (writes and step != 1 << shift)
+    if not is_packed and is_urgent:
+        for row in range(rows):
+            start = address + (row * down << shift)
+            _enter_rows(core, tag, start, columns, 1 << shift, across, source + row * pitch, step)
+        return
+    if not is_packed:
         for row in range(rows):
             for column in range(columns):
                 bits = load_bits(source + row * pitch + column * step, shift) if writes else 0
@@ -108,11 +115,19 @@ def core_log_tile(
     size = columns << shift
     if down == columns and (not writes or pitch == size):
         rows, size = 1, rows * size
-    if rows == 1 and (not writes or size <= _LONGEST_RUN_BYTES // 4):
+    if rows == 1 and not is_urgent and (not writes or size <= _LONGEST_RUN_BYTES // 4):
         place = extend(core, tag, address, size)
         if writes:
             memcpy(place, source, size)
-        return
+    else:
+        _enter_rows(core, tag, address, rows, size, down, source, pitch)
+
+
+@native
+def _enter_rows(
+    core: Core, tag: int, address: int, rows: int, size: int, down: int, source: int, pitch: int
+) -> None:
+    log, shift = core.log, tag >> TAG_SHIFT_AT & 3
     aim_at(core, tag)
     for row in range(rows):
         fetch_states(log.visit, address + (row * down << shift), size)

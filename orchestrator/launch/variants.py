@@ -210,7 +210,7 @@ def _tensor_guard(access: int, dtype: int, rank: int, shape: Sequence[int | None
 
 def _describe_accesses(record: Callable, watching: Watching) -> None:
     record.logged_slots, record.atomic_slots = watching.logged_slots, watching.atomic_slots
-    record.order = watching.order
+    record.tile_slots, record.order = watching.tile_slots, watching.order
     record.private_in_block = watching.private_in_block
     for axis, slots in enumerate(watching.private_slots):
         record.private_slots[axis] = slots

@@ -140,6 +140,20 @@ def _slots_to_log(cpu: Aicpu, node: Node) -> int:
 
 
 @native
+def _slots_kept_in_gm(cpu: Aicpu, node: Node, logged: int) -> int:
+    """Every write that could race with theirs must come through the same argument."""
+    board, submission, tensors = cpu.board, node.submission, tensors_of(node.submission)
+    slots = 0 if is_suspect(node) else logged & board.callables[submission.callable].tile_slots
+    for slot in range(submission.tensor_count if slots else 0):
+        buffer = board.buffers[tensors[slot].buffer]
+        for other in range(submission.tensor_count):
+            is_rival = other != slot and tensors[other].access & WRITES != 0
+            if buffer.peer_count or (is_rival and meet(buffer, tensors[slot], tensors[other])):
+                slots &= ~(1 << slot)
+    return slots
+
+
+@native
 def _rows_start_lines(buffer: Buffer, tensor: TensorArgument) -> bool:
     """If so, no two rows share a line."""
     last, starts = tensor.rank - 1, tensor.origin
@@ -168,6 +182,7 @@ def start_watch(cpu: Aicpu, node: Node, slots: int) -> None:
         index = watching.watch_count
     watch = watch_at(board, index)
     watch.slots, watch.race, watch.end, watch.runs_on = slots, 0, 0, False
+    watch.kept_in_gm = _slots_kept_in_gm(cpu, node, slots)
     watch.arrivals[0] = watch.arrivals[1] = 0
     order = board.callables[submission.callable].order
     watch.synchronises, watch.is_in_step = order & SYNCHRONISES, order & IN_STEP

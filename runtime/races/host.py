@@ -27,7 +27,7 @@ def find_hosts_rival(board: Board, view: TensorArgument, kind: int, rival: Side)
     visit, watch, history = on_stack(Visit), on_stack(Watch), history_of(board)
     memset(address_of(watch), 0, size_of(Watch))
     visit.board, visit.history, visit.watch = board, history, watch
-    visit.access.kind, visit.rival = kind, NULL
+    visit.access.kind, visit.access.slot, visit.rival = kind, 0, NULL
     lock(history, getpid())
     aim(visit, board.buffers[view.buffer])
     visit.access.event = history.host

@@ -55,7 +55,8 @@ def aim(visit: Visit, buffer: Buffer) -> None:
     planes = home + board.history_offset + size_of(History)
     visit.home = at(History, home + board.history_offset)
     visit.is_large = span_of(buffer) >= HUGE_PAGE
-    visit.to_values = planes + VALUES * unit - origin
+    is_kept_in_gm = visit.watch.kept_in_gm >> access.slot & 1
+    visit.to_values = 0 if is_kept_in_gm else planes + VALUES * unit - origin
     by_element = planes + 4 * (visit.base - origin - (visit.base >> shift))
     visit.element_states = uint32s_at(by_element + ELEMENT_STATES * unit)
     visit.element_changers = uint32s_at(by_element + ELEMENT_CHANGERS * unit)
@@ -180,8 +181,10 @@ def _judge(visit: Visit, state: int) -> None:
 def _changer(visit: Visit, older: int, new: int) -> int:
     """What `keep_values` is told of an access that has no rival, or NOT_KEPT."""
     accesses = visit.history.accesses
-    if visit.access.kind != WRITE or accesses[new & ACCESSES - 1].rewrites:
+    if visit.access.kind != WRITE:
         return NOT_KEPT
+    if accesses[new & ACCESSES - 1].rewrites:
+        return NOT_KEPT if visit.to_values else 0
     # A write that is not ordered after a read races with it, so it needs no excuse from the writes
     # before that read.
     return new if older != 0 and accesses[older & ACCESSES - 1].kind != READ else 0

@@ -2,6 +2,8 @@
 
 Writes since the changer have all written that value, so a write of it races with none of them.
 Neither is kept for a write that `rewrites`, since no bits excuse a race with it.
+
+Where only tiles write, GM itself serves as the plane of values, and keeping them is the store.
 """
 
 from runtime.history import COPIERS, HUGE_PAGE, MADV_COLLAPSE, MADV_POPULATE_WRITE
@@ -33,6 +35,8 @@ def keep_values(visit: Visit, start: int, stop: int, to_source: int, write: int)
 
     Copying is most of what a tile costs, so its whole lines wait for `finish_copies`.
     """
+    if to_source == visit.to_values:  # an update in place that has been made in GM already
+        return
     place = visit.history.copiers[visit.copier % COPIERS]
     is_whole = (start | stop) & CACHE_LINE - 1 == 0
     if visit.copier and is_whole and visit.copy_count < COPIES and place.pid in (0, visit.copier):
@@ -79,7 +83,7 @@ def want_huge_page(visit: Visit, address: int) -> None:
     """For a large buffer's planes. See `GlobalMemory.prefault`."""
     page = address // HUGE_PAGE
     asked, index = visit.home.huge_pages, page - address_of(visit.home) // HUGE_PAGE
-    if visit.is_large and not asked[index]:
+    if visit.is_large and index >= 0 and not asked[index]:
         asked[index] = True
         madvise(page * HUGE_PAGE, 1, MADV_POPULATE_WRITE)
         madvise(page * HUGE_PAGE, HUGE_PAGE, MADV_COLLAPSE)

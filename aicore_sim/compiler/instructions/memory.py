@@ -66,7 +66,8 @@ def _compute_into_gm(lowering: Lowering, store: ir.Op, elements: Elements) -> No
     home = lowering.home(result.storage)
     lowering.forwarded[result.storage] = elements.rows_if(direct, home)
     producer.instruction.lower(lowering, producer)
-    with lowering.code.when(~direct):
+    elements.log(*lowering.forwarded[result.storage])
+    with lowering.code.when(~direct & watching.is_left_to_store(lowering, store)):
         elements.copy_by_core(*home, to_chip=False)
 
 
@@ -96,10 +97,10 @@ def _lower_store(lowering: Lowering, op: ir.Op) -> None:
         address, pitch = _clear_of(lowering, tile, elements)
     if op in lowering.forwarding.stores:
         _compute_into_gm(lowering, op, elements)
-        address, pitch = lowering.forwarded[tile.storage]
     else:
-        elements.copy(address, pitch, to_chip=False)
-    elements.log(address, pitch)
+        elements.log(address, pitch)
+        with lowering.code.when(watching.is_left_to_store(lowering, op)):
+            elements.copy(address, pitch, to_chip=False)
     elements.mark_written()
 
 
