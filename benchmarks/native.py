@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from aicore_sim import lang as pl
+from benchmarks.c_kernels import build
 from benchmarks.harness import Row, compare, duration, medians
 from orchestrator import Device
-from tests.native.building import build
 
 TASKS = 5_000
 INCREMENT = "KERNEL { DATA(float, 0)[0] += 1; }"

@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
-from orchestrator.launch.builtins import host_code
+from orchestrator.host_code import host_code
 from runtime.board import (
     CORES_PER_CLUSTER,
     HOST_ACCESS,

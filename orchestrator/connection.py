@@ -13,8 +13,8 @@ import weakref
 from collections.abc import Callable as Function
 from typing import IO, TYPE_CHECKING, Any
 
-from orchestrator.launch.builtins import builtin, host_code
-from orchestrator.launch.layouts import TASK_ID_BITS, LaunchState
+from orchestrator.host_code import builtin, host_code
+from orchestrator.native.layouts import TASK_ID_BITS, LaunchState
 from orchestrator.native_code import native_code
 from runtime import global_memory
 from runtime.allocator import Allocator

@@ -18,7 +18,7 @@ class NativeCode(NamedTuple):
     host: bytes
 
 
-_MODULES = ("runtime.aicpu.loop", "aicore_sim.core.worker", "orchestrator.launch.enqueue")
+_MODULES = ("runtime.aicpu.loop", "aicore_sim.core.worker", "orchestrator.native.enqueue")
 _SOURCES = (
     "runtime/board.py",
     "runtime/dtypes.py",
@@ -35,13 +35,7 @@ _SOURCES = (
     "aicore_sim/abi.py",
     "aicore_sim/hazard_abi.py",
     "aicore_sim/core/*.py",
-    "orchestrator/launch/enqueue.py",
-    "orchestrator/launch/buffers.py",
-    "orchestrator/launch/cpython.py",
-    "orchestrator/launch/journalling.py",
-    "orchestrator/launch/layouts.py",
-    "orchestrator/tracing/formatting.py",
-    "orchestrator/tracing/layouts.py",
+    "orchestrator/native/*.py",
 )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from aicore_sim import formats
 from orchestrator.connection import Connection
-from orchestrator.launch.builtins import host_code
+from orchestrator.host_code import host_code
 from runtime import logs
 from runtime.board import MAX_PRINT_BYTES, Print, PrintRing
 from runtime.records import fields

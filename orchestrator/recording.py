@@ -10,11 +10,11 @@ import numpy as np
 from orchestrator.call_site import CallSite
 from orchestrator.connection import new_serial
 from orchestrator.graph import Argument, Graph
+from orchestrator.host_code import builtin
 from orchestrator.interrupts import Guarded, sure
-from orchestrator.launch.builtins import builtin
 from orchestrator.launch.launcher import Launcher, Task
-from orchestrator.launch.layouts import LaunchState
 from orchestrator.launch.variants import Command
+from orchestrator.native.layouts import LaunchState
 from orchestrator.storage import Scope, Storage
 from orchestrator.tensor import Tensor
 from orchestrator.transfer import Transfers

@@ -11,8 +11,8 @@ from aicore_sim.lang import Kernel
 from orchestrator.call_site import CallSite, source_of
 from orchestrator.connection import Connection
 from orchestrator.launch import arguments
-from orchestrator.launch.layouts import TASK_ID_BITS, LaunchState
 from orchestrator.launch.variants import Command, Variants
+from orchestrator.native.layouts import TASK_ID_BITS, LaunchState
 from orchestrator.tensor import Tensor
 from runtime.board import MAX_AFTER
 from runtime.errors import CompileError, SourceLine, UsageError, invalid_args

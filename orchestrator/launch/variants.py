@@ -17,7 +17,7 @@ from aicore_sim.compiled import (
 from aicore_sim.lang import Kernel
 from orchestrator.connection import Connection
 from orchestrator.launch import loader
-from orchestrator.launch.layouts import (
+from orchestrator.native.layouts import (
     ANY,
     BOOL,
     CONST,

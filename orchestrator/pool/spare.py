@@ -17,9 +17,9 @@ from aicore_sim.compiled import TensorSpec
 from aicore_sim.compiler import compile_kernel
 from orchestrator.device import Device
 from orchestrator.examples import bundled
+from orchestrator.host_code import host_code
 from orchestrator.jobs.inside import default_id
 from orchestrator.jobs.request import parse_ids
-from orchestrator.launch.builtins import host_code
 from orchestrator.pool import protocol
 from orchestrator.pool.protocol import Submission
 from orchestrator.program import MODULE_NAME, open_and_run

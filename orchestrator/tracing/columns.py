@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.launch.builtins import host_code
+from orchestrator.host_code import host_code
+from orchestrator.native.fields import Field
 from orchestrator.native_code import native_code
-from orchestrator.tracing.layouts import Field
 from runtime.machine_code import LoadedObject
 
 

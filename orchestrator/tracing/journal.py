@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from orchestrator.call_site import CallSite
-from orchestrator.launch.layouts import LaunchState
+from orchestrator.native.layouts import LaunchState
 from runtime import journal as layouts
 from runtime.board import MAX_SUBMISSION_BYTES, Board
 from runtime.global_memory import HUGE_PAGE

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.launch.builtins import host_code
-from orchestrator.tracing.layouts import LONGEST_NUMBER, TEXT, THOUSANDTHS, WHOLE, Field
+from orchestrator.host_code import host_code
+from orchestrator.native.fields import LONGEST_NUMBER, TEXT, THOUSANDTHS, WHOLE, Field
 
 _ROWS_AT_ONCE = 4096
 

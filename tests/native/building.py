@@ -1,9 +1,10 @@
 """Builds the tests' C and C++ kernels with the machine's compilers."""
 
-import subprocess
 from pathlib import Path
 
 import psutil
+
+from benchmarks import c_kernels
 
 HERE = Path(__file__).parent
 
@@ -25,10 +26,7 @@ KERNEL {
 
 
 def build(path, source, *options, cpp=False):
-    compiler = ["c++", "-std=c++17", "-xc++"] if cpp else ["cc", "-xc"]
-    command = [*compiler, "-O1", "-shared", "-fPIC", f"-I{HERE}", "-", "-o", path, *options]
-    subprocess.run(command, input=f'#include "kernel.h"\n{source}', text=True, check=True)
-    return path
+    return c_kernels.build(path, source, f"-I{HERE}", *options, cpp=cpp)
 
 
 def runners(device):

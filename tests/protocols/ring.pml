@@ -1,4 +1,4 @@
-/* The submission ring: orchestrator/launch/enqueue.py and runtime/aicpu/{loop,completion}.py.
+/* The submission ring: orchestrator/native/enqueue.py and runtime/aicpu/{loop,completion}.py.
  * Token and report rings follow the same pattern. */
 #define PROCESSES 2
 #define CELLS 4

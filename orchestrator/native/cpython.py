@@ -1,6 +1,6 @@
 """The parts of CPython's and numpy's C interfaces that `enqueue` uses."""
 
-from orchestrator.launch.layouts import Object
+from orchestrator.native.layouts import Object
 from runtime.native.functions import external, native
 from runtime.native.pointers import at
 from runtime.records import I32, I64, Array, Record, record

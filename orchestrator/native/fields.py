@@ -1,4 +1,4 @@
-"""What `rows` and `columns` tell the native code of `formatting`."""
+"""What a trace's `rows` and `columns` tell the native code of `formatting`."""
 
 from runtime.records import I64, Array, Record, record
 

@@ -1,9 +1,9 @@
-"""Native code that groups columns and turns them into text, for `columns` and `rows`.
+"""Native code that groups columns and turns them into text, for a trace's `columns` and `rows`.
 
 In Python, or by sorting, either takes longer than the run itself.
 """
 
-from orchestrator.tracing.layouts import TEXT, THOUSANDTHS, Field
+from orchestrator.native.fields import TEXT, THOUSANDTHS, Field
 from runtime.native.functions import export, native
 from runtime.native.pointers import bytes_at
 from runtime.native.system import memcpy

@@ -4,11 +4,14 @@
 half written, so threads, signal handlers and finalisers can never interleave with it.
 """
 
-from orchestrator.launch import buffers  # noqa: F401  (for its exports)
-from orchestrator.launch import cpython as py
-from orchestrator.launch.cpython import FloatObject, NumpyArray, borrowed, type_of
-from orchestrator.launch.journalling import note_submission
-from orchestrator.launch.layouts import (
+from orchestrator.native import (
+    buffers,  # noqa: F401  (for its exports)
+    formatting,  # noqa: F401  (for its export)
+)
+from orchestrator.native import cpython as py
+from orchestrator.native.cpython import FloatObject, NumpyArray, borrowed, type_of
+from orchestrator.native.journalling import note_submission
+from orchestrator.native.layouts import (
     ANY,
     BOOL,
     CONST,
@@ -20,7 +23,6 @@ from orchestrator.launch.layouts import (
     LaunchState,
     Variant,
 )
-from orchestrator.tracing import formatting  # noqa: F401  (for its export)
 from runtime.board import (
     BUFFER_INDEX_BITS,
     MAX_AFTER,

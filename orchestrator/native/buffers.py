@@ -1,7 +1,7 @@
 """Built-ins for what the host does to the board for every temporary. Each is bound to a state."""
 
-from orchestrator.launch import cpython as py
-from orchestrator.launch.layouts import LaunchState
+from orchestrator.native import cpython as py
+from orchestrator.native.layouts import LaunchState
 from runtime.board import BUFFER_INDEX_BITS
 from runtime.native.functions import export, native
 from runtime.native.pointers import at
