@@ -19,12 +19,15 @@ import llvmlite.binding as llvm
 from aicore_sim import abi, metadata
 from aicore_sim.runners.keeper import KEEPER_SIGNALS, Keeper
 from runtime import logs
-from runtime.board import OUT_OF_MEMORY_STATUS, Callable
+from runtime.board import CORES_PER_CLUSTER, OUT_OF_MEMORY_STATUS, Callable, Submission
 from runtime.global_memory import GlobalMemory
 from runtime.libc import libc
 from runtime.limits import MAX_CALLABLES
 from runtime.machine_code import LoadedObject
 
+# A linked kernel takes 50 KB and two mappings, of the 65,530 that Linux gives a process by default.
+# So a worker keeps this many, and links an older one again when it is needed.
+MOST_LINKED = 4096
 _TICK_SECONDS = 0.004
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _WATCHED = {signal.SIGCHLD, signal.SIGIO, signal.SIGTERM, signal.SIGHUP, *KEEPER_SIGNALS}
@@ -105,15 +108,20 @@ class Supervisor:
 
     def _serve_as_worker(self, index: int) -> None:
         entries = (ctypes.c_int64 * (2 * MAX_CALLABLES))()
-        kernels = []
+        kernels: dict[int, LoadedObject] = {}  # oldest first
 
         @ctypes.CFUNCTYPE(None, ctypes.c_int64)
         def load(number: int) -> None:
             if self._board.callables[number].is_native:
                 entries[number] = self._worker_code.address("launch_native")
                 return
-            kernels.append(self._link(self._board.callables[number]))
-            entries[number] = kernels[-1].address(abi.KERNEL_ENTRY)
+            if len(kernels) == MOST_LINKED:
+                running = self._running_callables()
+                oldest = next(each for each in kernels if each not in running)
+                entries[oldest] = 0
+                del kernels[oldest]
+            kernels[number] = self._link(self._board.callables[number])
+            entries[number] = kernels[number].address(abi.KERNEL_ENTRY)
             if path := self._launch_path(self._board.callables[number]):
                 entries[MAX_CALLABLES + number] = entries[number]
                 entries[number] = self._worker_code.address(path)
@@ -126,6 +134,12 @@ class Supervisor:
             ctypes.addressof(entries),
             ctypes.cast(load, ctypes.c_void_p).value,
         )
+
+    def _running_callables(self) -> set[int]:
+        """A core that waits, or has been paused, is still inside its kernel's code."""
+        cores = range(self._board.clusters * CORES_PER_CLUSTER)
+        offsets = filter(None, (self._board.cores[core].submission for core in cores))
+        return {Submission.from_buffer(self._memory.bytes, offset).callable for offset in offsets}
 
     def _launch_path(self, code: Callable) -> str | None:
         """What the core calls in place of the kernel, given its bytes and where they lie."""

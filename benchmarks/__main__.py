@@ -11,7 +11,8 @@ from threadpoolctl import threadpool_info
 
 from runtime.machine_code import host_cpu
 
-NAMES = sorted({path.stem for path in Path(__file__).parent.glob("[!_]*.py")} - {"harness"})
+_HELPERS = {"harness", "c_kernels"}
+NAMES = sorted({path.stem for path in Path(__file__).parent.glob("[!_]*.py")} - _HELPERS)
 
 
 def main() -> int:

@@ -2,6 +2,8 @@
 
 import importlib
 
+import aicore_sim  # noqa: F401  (which refuses a file that hides one of our packages)
+
 # Importing `typing` for this would slow every command's start. Without the annotation, jedi takes
 # the block below for dead code, and completes nothing in it.
 TYPE_CHECKING: bool = False

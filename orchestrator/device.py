@@ -18,6 +18,7 @@ from orchestrator.diagnosis import Diagnosis
 from orchestrator.group import Group, Windows
 from orchestrator.jobs.inside import default_id, ids_for_group, require_held
 from orchestrator.launch.launcher import Launcher, Task
+from orchestrator.layout import layout_of
 from orchestrator.races import RaceWatch
 from orchestrator.storage import Scope, Storage
 from orchestrator.tensor import Tensor
@@ -37,6 +38,12 @@ if TYPE_CHECKING:
     from orchestrator.tracing.tracer import Tracer
 
     Shape = SupportsIndex | Sequence[SupportsIndex]
+
+_UNKNOWN_KEYWORD = "Device.submit() got an unexpected keyword argument"
+_POSITIONAL = (
+    "A kernel's arguments are given by position. The keywords of `submit` are `blocks`, `threads`, "
+    "`sync_start`, `after` and `when`."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +139,7 @@ class Device:
 
     def empty(self, shape: "Shape", dtype: "DTypeLike" = "float32") -> Tensor:
         """A tensor whose elements must be written before they are read."""
-        return self._transfers.unwritten(shape, dtype, caller(), temporary=False)
+        return self._transfers.unwritten(layout_of(shape, dtype), caller(), temporary=False)
 
     def alloc(self, shape: "Shape", dtype: "DTypeLike" = "float32", fill: Any = None) -> Tensor:
         """A temporary of the current scope. Blocks while the scope's heap ring is full."""
@@ -261,6 +268,10 @@ class Device:
         """When this error ends a wait, or is about to close the device."""
         if isinstance(error, KeyboardInterrupt):
             note_activity(error, self._diagnosis)
+        # `submit` could say this itself, but taking `**keywords` would add 20 ns to every task.
+        is_keyword = isinstance(error, TypeError) and str(error).startswith(_UNKNOWN_KEYWORD)
+        if is_keyword and _POSITIONAL not in getattr(error, "__notes__", ()):
+            error.add_note(_POSITIONAL)
         if self._tracer:
             self._tracer.note_error(error)
 

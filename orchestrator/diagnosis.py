@@ -129,12 +129,11 @@ class Diagnosis:
         loaded = self.launcher.variants.loaded[failure.callable]
         site = _site_of(loaded, failure.fault)
         kind, what = self._what_happened(failure, site)
-        submitted = self.launcher.site_of(failure.site_code, failure.site_instruction)
         lines = [
             f"{self.who(loaded, failure.core, failure.fault.block, failure.blocks)}: {what}",
             site.source.quoted("at") if site else loaded.source.quoted("in the kernel at"),
             *(call.quoted("called from") for call in (site.calls if site else ())),
-            submitted.quoted("submitted at"),
+            self.launcher.quote_submit(failure),
         ]
         if failure.fault.cause == TIMED_OUT:
             lines += self._activity_at(failure)

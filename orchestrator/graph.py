@@ -12,6 +12,7 @@ import operator
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
+from sys import _getframe
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,7 +122,7 @@ class Graph:
             raise UsageError(error.kind, f"{error.message}\n{replayed}") from None
         is_empty = self._records.size == ctypes.sizeof(Recording)
         call = (None,) if is_empty else (Command.REPLAY, binding._allocation.block.offset)
-        task: Task = self._launcher.command(*call, after=waits_for, site=site)
+        task: Task = self._launcher.command(*call, after=waits_for, site=site, frame=_getframe(1))
         self._launcher.uncounted -= self._task_count
         return task
 

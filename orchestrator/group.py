@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from orchestrator.call_site import CallSite, caller
 from orchestrator.connection import Connection
+from orchestrator.layout import checked_dtype, checked_shape
 from orchestrator.tensor import Tensor
-from orchestrator.transfer import checked_shape
 from runtime.board import BUFFER_INDEX_BITS
 from runtime.records import CACHE_LINE, round_up
 
@@ -65,7 +65,7 @@ class Windows:
 
     def make(self, devices: list["Device"], shape: Any, dtype: Any, site: CallSite) -> list[Tensor]:
         leader = devices[0]._transfers
-        shape, dtype = checked_shape(shape), leader.checked_dtype(dtype)
+        shape, dtype = checked_shape(shape), checked_dtype(dtype)
         self._release_unused()
         stride = round_up(math.prod(shape) * dtype.itemsize, CACHE_LINE)
         memory = leader.zeros((len(devices), stride // dtype.itemsize), dtype, site)

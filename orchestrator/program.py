@@ -20,7 +20,7 @@ from orchestrator.progress import progress_bar
 from orchestrator.statuses import BAD_USAGE, FAILED, Refusal
 from orchestrator.testing import Comparison, recorded_comparisons
 from orchestrator.tracing import missed
-from orchestrator.tracing.task_graph import TaskGraph
+from orchestrator.tracing.task_graph import TOO_LARGE, TaskGraph
 from runtime.errors import RingsideError, SourceLine, UsageError
 
 MODULE_NAME = "__program__"  # not `__main__`, so that a script's own entry point stays quiet
@@ -58,9 +58,9 @@ def open_and_run(
     """
     try:
         path, device = find_program(program), open_device()
+        device._keep_journal()
     except (LookupError, UsageError) as error:
         raise Refusal(error) from None
-    device._keep_journal()
     if device.settings.trace:  # a job's time limit must not cost it its trace
         signal.signal(signal.SIGTERM, functools.partial(_interrupt, os.getpid()))
     try:
@@ -110,8 +110,8 @@ def _run(
             on_error(error)
             status = FAILED
         except Exception as error:
-            print_traceback(error, path)
             device._note_ending(error)
+            print_traceback(error, path)
             on_error(error)
             status = FAILED
     seconds = time.perf_counter() - started
@@ -183,7 +183,10 @@ def _print_summary(
             f"{each.source}: max diff {each.max_diff:.3g}, "
             f"{each.errors:,} errors in {each.elements:,} elements"
         )
-    print(*missed.summary(_task_graphs(device)), sep="\n")
+    try:
+        print(*missed.summary(_task_graphs(device)), sep="\n")
+    except MemoryError:
+        print(f"cannot count what simpler would miss: {TOO_LARGE}")
     statistics = device.statistics()
     tasks = sum(each.tasks for each in (statistics, *statistics.peers))
     print(

@@ -47,9 +47,8 @@ def explain_race(rank: "Diagnosis", number: int) -> tuple[str, str]:
         places.append([site.source.quoted(f"the {ordinal} is at")])
         places[-1] += (call.quoted("called from") for call in site.calls)
         submits.append(owner.launcher.site_of(party.site_code, party.site_instruction))
-    if not _same_task(race):
-        places[0].append(submits[0].quoted("submitted at"))
-    places[1].append(submits[1].quoted("submitted at"))
+        if side is second or not _same_task(race):
+            places[-1].append(owner.launcher.quote_submit(party))
     kind = "false-sharing" if race.false_sharing else "data-race"
     problem = _SHARED_LINE if race.false_sharing else "Nothing orders the two."
     remedy = _remedy(race, str(submits[0]), rank.watch.ranks[first.party.rank])
@@ -149,6 +148,5 @@ def explain_hosts_race(rank: "Diagnosis", rival: Side, kind: int, site: CallSite
     )
     lines = [place.source.quoted("the kernel is at")]
     lines += (call.quoted("called from") for call in place.calls)
-    submit = owner.launcher.site_of(party.site_code, party.site_instruction)
-    lines += submit.quoted("submitted at"), source_of(site).quoted("the host is at")
+    lines += owner.launcher.quote_submit(party), source_of(site).quoted("the host is at")
     return "\n".join([summary, *lines])

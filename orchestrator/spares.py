@@ -13,7 +13,9 @@ import numpy as np
 from runtime.heap import WARM_HEAP_BYTES, Block
 
 LARGEST_SPARE = 256 << 10  # beyond this, the tasks that fill a temporary dwarf its allocation
-_MOST_SPARE_BYTES = 2 * WARM_HEAP_BYTES
+# Beyond this, a request that no spare suits takes the place of some. So a scope with a great many
+# temporaries finds them all again, and yet spares add no more than this to the peak.
+MOST_SPARE_BYTES = 2 * WARM_HEAP_BYTES
 
 
 @dataclass(slots=True)
@@ -42,13 +44,20 @@ class Spares:
                 ready[spare.request].append(spare)
             else:
                 self._free(block)
-        if self.ready_bytes > _MOST_SPARE_BYTES:  # the program has moved on to other shapes
-            self.clear()
+
+    def give_up(self, size: int) -> None:
+        """Free this many bytes, or all that are ready. The oldest kinds go first."""
+        while size > 0 and self.ready:
+            request, spares = next(iter(self.ready.items()))
+            if not spares:
+                del self.ready[request]
+                continue
+            block = spares[-1].block
+            # No call parts these, so that Ctrl-C cannot leave a block both free and ready.
+            del spares[-1], self._known[block.buffer]
+            self.ready_bytes -= block.size
+            size -= block.size
+            self._free(block)
 
     def clear(self) -> None:
-        # Emptied first, so that Ctrl-C cannot leave a block both free and ready.
-        ready, self.ready, self.ready_bytes = self.ready, defaultdict(list), 0
-        for spares in ready.values():
-            for spare in spares:
-                del self._known[spare.block.buffer]
-                self._free(spare.block)
+        self.give_up(self.ready_bytes)

@@ -13,9 +13,9 @@ import numpy as np
 from orchestrator.call_site import CallSite, source_of
 from orchestrator.connection import Connection
 from orchestrator.interrupts import Guarded, sure
-from orchestrator.spares import Spares
+from orchestrator.layout import Layout
+from orchestrator.spares import MOST_SPARE_BYTES, Spares
 from runtime.board import BUFFER_INDEX_BITS
-from runtime.dtypes import dtype_code
 from runtime.errors import UsageError, format_bytes, invalid_args
 from runtime.global_memory import DISCARD_BYTES, EAGER_BYTES, HUGE_PAGE
 from runtime.heap import WARM_HEAP_BYTES, Block, HeapRing, RecordedHeap
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from orchestrator.transfer import Transfers
 
 _WARM_DROPPED_BYTES = 64 << 20  # as WARM_HEAP_BYTES, for tensors that the program has dropped
+_new_tuple = tuple.__new__  # half the cost of calling a NamedTuple
 _MANUAL_IDS = (1 << 32) - 1
 _serials = itertools.count(1)  # shared by all devices, so that a key also tells them apart
 
@@ -95,8 +96,8 @@ class Storage:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._settings = connection.settings
-        self._buffers = connection.board.buffers
-        self._renew = connection.builtin("renew_buffer")
+        self._describe_buffer = connection.builtin("describe_buffer")
+        self.renew = connection.builtin("renew_buffer")
         self._revoke = connection.builtin("revoke_buffers")
         self.spares = Spares(self._free)
         root = Scope(None, None)
@@ -195,14 +196,14 @@ class Storage:
                 "ends, no other may submit or allocate temporaries."
             )
 
-    def new_tensor(self, elements: int, pitch: int, dtype: np.dtype) -> Allocation:
+    def new_tensor(self, layout: Layout) -> Allocation:
         with self._connection.lock:
             self._connection.check_open()
-            self._collect_dropped()
-            self._dropped_ring.throttle()
-            self._dropped_ring.reclaim()
-            size = round_up(elements * dtype.itemsize or 1, CACHE_LINE)
-            return self._describe(self._allocate(size), elements, pitch, dtype)
+            if self._dropped or self._dropped_ring.waiting_bytes:
+                self._collect_dropped()
+                self._dropped_ring.throttle()
+                self._dropped_ring.reclaim()
+            return self._describe(self._allocate(round_up(layout.size, CACHE_LINE)), layout)
 
     def reuse_temporary(self, request: Hashable) -> tuple[Allocation, np.ndarray] | None:
         """A spare, with nothing written. None if this takes more: see `new_temporary`."""
@@ -233,23 +234,21 @@ class Storage:
             allocation = Allocation()
             allocation.block, allocation.scope = block, scope
             allocation.key = key = next(_serials) << BUFFER_INDEX_BITS | index
-            self._renew(key)
+            self.renew(key)
             return allocation, spare.view
 
-    def new_temporary(
-        self, elements: int, pitch: int, dtype: np.dtype, site: CallSite
-    ) -> Allocation:
+    def new_temporary(self, layout: Layout, site: CallSite) -> Allocation:
         with self._connection.lock:
             self._connection.check_open()
             self.require_recorder()
             scope = self.innermost()
             heap = self._heaps[scope.depth]
-            size = round_up(elements * dtype.itemsize or 1, HEAP_UNIT)
+            size = round_up(layout.size, HEAP_UNIT)
             spare = self._settings.heap_bytes - scope.size - size
             if spare < 0:
                 raise self._heap_deadlock(scope, size, site)
             if self.recorded:
-                block = self._recorded_temporary(scope, elements, pitch, dtype)
+                block = self._recorded_temporary(scope, layout)
             else:
                 if not scope.blocks:
                     heap.throttle()
@@ -258,25 +257,22 @@ class Storage:
                 block = self._allocate(size)
             scope.blocks.append(block)
             scope.size += size
-            return self._describe(block, elements, pitch, dtype, scope)
+            return self._describe(block, layout, scope)
 
-    def _recorded_temporary(
-        self, scope: Scope, elements: int, pitch: int, dtype: np.dtype
-    ) -> Block:
+    def _recorded_temporary(self, scope: Scope, layout: Layout) -> Block:
         assert self.recorded
-        layout = (elements, pitch, dtype)
         # Only inference could order a manual scope's tasks after the memory's last users.
-        block = None if scope.manual else self.recorded.reuse(layout)
+        block = None if scope.manual else self.recorded.reuse(layout.described)
         if block is None:
-            owner = self.new_tensor(elements, pitch, dtype)
-            block = self.recorded.adopt(owner, owner.block, layout)
+            owner = self.new_tensor(layout)
+            block = self.recorded.adopt(owner, owner.block, layout.described)
         return block
 
-    def new_view_of(self, offset: int, elements: int, pitch: int, dtype: np.dtype) -> Allocation:
+    def new_view_of(self, offset: int, layout: Layout) -> Allocation:
         """A buffer over memory that something else owns."""
         with self._connection.lock:
             self._connection.check_open()
-            return self._describe(Block(self._new_index(), offset, 0), elements, pitch, dtype)
+            return self._describe(Block(self._new_index(), offset, 0), layout)
 
     def reclaim(self) -> None:
         """Free whatever no task can use any more."""
@@ -292,23 +288,19 @@ class Storage:
             self._dropped_ring.add([block], block.size, self._connection.state.submitted)
 
     def _allocate(self, size: int) -> Block:
+        if self.spares.ready_bytes > MOST_SPARE_BYTES:  # the program has moved on to other shapes
+            self.spares.give_up(size)
         return self._take(size) or self._take_after_draining(size)
 
-    def _describe(
-        self, block: Block, elements: int, pitch: int, dtype: np.dtype, scope: Scope | None = None
-    ) -> Allocation:
+    def _describe(self, block: Block, layout: Layout, scope: Scope | None = None) -> Allocation:
         if scope:
             allocation = Allocation()
         else:
             allocation = _Referenced()
             allocation.dropped = self._dropped
         allocation.block, allocation.scope = block, scope
-        allocation.key = next(_serials) << BUFFER_INDEX_BITS | block.buffer
-        buffer = self._buffers[block.buffer]
-        buffer.key, buffer.offset, buffer.elements = allocation.key, block.offset, elements
-        buffer.pitch, buffer.dtype = pitch, dtype_code(dtype)
-        buffer.item_shift = dtype.itemsize.bit_length() - 1
-        buffer.tracked = buffer.marked = buffer.peer_count = 0
+        allocation.key = key = next(_serials) << BUFFER_INDEX_BITS | block.buffer
+        self._describe_buffer(key, block.offset, layout.described)
         return allocation
 
     def _take(self, size: int) -> Block | None:
@@ -321,7 +313,7 @@ class Storage:
         self._taken_bytes += size
         if HUGE_PAGE <= size <= EAGER_BYTES:
             self._connection.memory.prefault(offset, size)
-        return Block(self._new_index(), offset, size)
+        return _new_tuple(Block, (self._new_index(), offset, size))
 
     def _new_index(self) -> int:
         if self._free_indices:

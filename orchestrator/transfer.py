@@ -1,8 +1,6 @@
 """Making tensors, and moving their data between the host and GM."""
 
 import functools
-import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -13,15 +11,18 @@ from orchestrator.diagnosis import Diagnosis
 from orchestrator.dlpack import from_dlpack
 from orchestrator.launch.launcher import Launcher
 from orchestrator.launch.variants import Command
+from orchestrator.layout import Layout, checked_dtype, layout_of
 from orchestrator.spares import LARGEST_SPARE, Spare
 from orchestrator.storage import Allocation, Storage
 from orchestrator.tensor import Tensor
 from runtime.board import RENEW_FILLED, RENEW_UNCHECKED, RENEW_UNWRITTEN
-from runtime.dtypes import DTYPE_CODES, as_dtype
 from runtime.errors import UsageError, invalid_args
-from runtime.global_memory import EAGER_BYTES
-from runtime.limits import MAX_ELEMENTS, MAX_RANK
+from runtime.global_memory import EAGER_BYTES, HUGE_PAGE
+from runtime.limits import MAX_ELEMENTS
 from runtime.shadow_states import UNWRITTEN, WIDE_MARK, WRITTEN
+
+_SMALL_BYTES = 8 << 10
+_new = object.__new__  # half the cost of `Tensor(view, allocation)`
 
 
 class Transfers:
@@ -32,27 +33,32 @@ class Transfers:
         self._launcher, self._diagnosis = launcher, diagnosis
         self._memory, self._board = connection.memory, connection.board
         self._gm = np.frombuffer(memoryview(connection.memory.bytes), np.uint8)
-        self._dtypes: dict[Any, np.dtype] = {}
+        self._gm_bytes = self._gm.data
 
     def upload(self, source: Any, site: CallSite, dtype: Any = None) -> Tensor:
-        array = as_array(source, None if dtype is None else self.checked_dtype(dtype))
+        array = as_array(source, None if dtype is None else checked_dtype(dtype))
         dtype = array.dtype if dtype is None else dtype
-        tensor = self._create(array.shape, dtype, site, temporary=False)
+        tensor = self._create(layout_of(array.shape, dtype), site, temporary=False)
         self._copy(tensor, array)
         return tensor
 
     def zeros(self, shape: Any, dtype: Any, site: CallSite) -> Tensor:
-        tensor = self._create(shape, dtype, site, temporary=False)
-        self._memory.zero(tensor._allocation.block.offset, tensor._view.nbytes)
+        layout = layout_of(shape, dtype)
+        tensor = self._create(layout, site, temporary=False)
+        offset = tensor._allocation.block.offset
+        if layout.size <= _SMALL_BYTES:  # which spares a call through ctypes
+            self._gm_bytes[offset : offset + layout.size] = bytes(layout.size)
+        else:
+            self._memory.zero(offset, layout.size)
         return tensor
 
     def filled(self, shape: Any, dtype: Any, fill: Any, site: CallSite) -> Tensor:
         is_plain = type(fill) is int or (type(fill) is float and fill != 0)
-        value = (_number_as_array if is_plain else as_array)(fill, self.checked_dtype(dtype))
+        value = (_number_as_array if is_plain else as_array)(fill, checked_dtype(dtype))
         if value.ndim:
             raise invalid_args(f"`fill` must be one number, not of shape {value.shape}")
         if self._launcher.recording:
-            tensor = self._create(shape, dtype, site, temporary=True)
+            tensor = self._create(layout_of(shape, dtype), site, temporary=True)
             word = np.full(8 // tensor.dtype.itemsize, value, tensor.dtype).view(np.int64).item()
             self._launcher.command(Command.RENEW, tensor, RENEW_FILLED, word)
         else:
@@ -68,24 +74,25 @@ class Transfers:
             allocation.site, allocation.transfers = site, self
             if journal := self.connection.journal:
                 journal.note_allocation(allocation, view.shape, view.dtype, self._storage)
-            tensor = object.__new__(Tensor)  # half the cost of `Tensor(view, allocation)`
+            tensor = _new(Tensor)
             tensor._view, tensor._allocation, tensor._key = view, allocation, allocation.key
             return tensor
-        tensor = self.unwritten(shape, dtype, site, temporary=True)
-        block = tensor._allocation.block
-        reclaimable = self._storage.innermost().depth and not self._launcher.recording
-        if reclaimable and block.size <= LARGEST_SPARE and tensor.size:
-            # The plain form, since a shape that is a list or an array may change later.
-            request = shape if type(shape) is int else tensor.shape, dtype
-            self._storage.spares.adopt(Spare(request, block, tensor._view))
+        layout = layout_of(shape, dtype)
+        tensor = self.unwritten(layout, site, temporary=True)
+        block, scope = tensor._allocation.block, tensor._allocation.scope
+        reclaimable = scope and scope.depth and not scope.recorded
+        if reclaimable and block.size <= LARGEST_SPARE and layout.elements:
+            self._storage.spares.adopt(Spare(layout.request, block, tensor._view))
         return tensor
 
-    def unwritten(self, shape: Any, dtype: Any, site: CallSite, *, temporary: bool) -> Tensor:
-        tensor = self._create(shape, dtype, site, temporary=temporary)
+    def unwritten(self, layout: Layout, site: CallSite, *, temporary: bool) -> Tensor:
+        tensor = self._create(layout, site, temporary=temporary)
         checked = self.connection.settings.checks == "all"
         if temporary and self._launcher.recording:
             contents = RENEW_UNWRITTEN if checked else RENEW_UNCHECKED
             self._launcher.command(Command.RENEW, tensor, contents, 0)
+        elif layout.size < HUGE_PAGE:
+            self._storage.renew(tensor._key)
         elif checked:
             buffer = self._board.buffers[tensor._allocation.block.buffer]
             self._memory.zero(buffer.offset + self._board.shadow_distance, buffer.elements)
@@ -96,12 +103,8 @@ class Transfers:
         self, offset: int, shape: tuple[int, ...], dtype: np.dtype, site: CallSite
     ) -> Tensor:
         """A tensor over memory that something else owns."""
-        pitch = shape[-1] if shape else 1
-        allocation = self._storage.new_view_of(offset, math.prod(shape), pitch, dtype)
-        allocation.site, allocation.transfers = site, self
-        if journal := self.connection.journal:
-            journal.note_allocation(allocation, shape, dtype, self._storage)
-        return Tensor(np.ndarray(shape, dtype, self._gm, offset), allocation)
+        layout = layout_of(shape, dtype)
+        return self._tensor_of(self._storage.new_view_of(offset, layout), layout, site)
 
     def read(self, tensor: Tensor, site: CallSite) -> np.ndarray:
         self._diagnosis.races.await_access(self._diagnosis, tensor, Command.HOST_READ, site)
@@ -147,40 +150,23 @@ class Transfers:
             self._memory.prefault(block.offset, block.size)
         tensor._view[...] = array
 
-    def _create(self, shape: Any, dtype: Any, site: CallSite, *, temporary: bool) -> Tensor:
-        shape, dtype = checked_shape(shape), self.checked_dtype(dtype)
-        elements, pitch = math.prod(shape), shape[-1] if shape else 1
-        if (
-            elements > MAX_ELEMENTS
-            and elements * dtype.itemsize <= self.connection.settings.gm_bytes
-        ):
-            raise invalid_args(f"a tensor has at most {MAX_ELEMENTS:,} elements, not shape {shape}")
-        allocation: Allocation
+    def _create(self, layout: Layout, site: CallSite, *, temporary: bool) -> Tensor:
+        if layout.elements > MAX_ELEMENTS and layout.size <= self.connection.settings.gm_bytes:
+            raise invalid_args(
+                f"a tensor has at most {MAX_ELEMENTS:,} elements, not shape {layout.shape}"
+            )
         if temporary:
-            allocation = self._storage.new_temporary(elements, pitch, dtype, site)
-        else:
-            allocation = self._storage.new_tensor(elements, pitch, dtype)
+            return self._tensor_of(self._storage.new_temporary(layout, site), layout, site)
+        return self._tensor_of(self._storage.new_tensor(layout), layout, site)
+
+    def _tensor_of(self, allocation: Allocation, layout: Layout, site: CallSite) -> Tensor:
         allocation.site, allocation.transfers = site, self
         if journal := self.connection.journal:
-            journal.note_allocation(allocation, shape, dtype, self._storage)
-        return Tensor(np.ndarray(shape, dtype, self._gm, allocation.block.offset), allocation)
-
-    def checked_dtype(self, description: Any) -> np.dtype:
-        try:
-            return self._dtypes[description]
-        except (KeyError, TypeError):
-            pass
-        try:
-            name = as_dtype(description).name
-        except (TypeError, ValueError, SyntaxError) as error:
-            raise invalid_args(f"{description!r} is not a dtype: {error}") from None
-        if name not in DTYPE_CODES:
-            raise invalid_args(
-                f"the chip has no {name}; name a type, as in `dev.tensor(array, np.float32)`. "
-                f"Tensors hold {', '.join(DTYPE_CODES)}."
-            )
-        dtype = self._dtypes[description] = as_dtype(name)  # by name, for native byte order
-        return dtype
+            journal.note_allocation(allocation, layout.shape, layout.dtype, self._storage)
+        tensor = _new(Tensor)
+        tensor._view = np.ndarray(layout.shape, layout.dtype, self._gm, allocation.block.offset)
+        tensor._allocation, tensor._key = allocation, allocation.key
+        return tensor
 
     def _shadow(self, tensor: Tensor) -> np.ndarray | None:
         """The shadow bytes of the view's elements, if the buffer has any."""
@@ -191,20 +177,6 @@ class Transfers:
         offset = buffer.offset + self._board.shadow_distance + origin
         strides = [stride // view.itemsize for stride in view.strides]
         return np.ndarray(view.shape, np.uint8, self._gm, offset, strides)
-
-
-def checked_shape(shape: Any) -> tuple[int, ...]:
-    try:
-        extents = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
-    except TypeError:
-        raise invalid_args(f"a shape is a tuple of whole numbers, not {shape!r}") from None
-    if len(extents) > MAX_RANK:
-        raise invalid_args(f"a tensor has at most {MAX_RANK} dimensions, not shape {extents}")
-    if extents and min(extents) < 0:
-        raise invalid_args(f"a shape cannot have a negative extent: {extents}")
-    if 0 in extents and math.prod(filter(None, extents)) > MAX_ELEMENTS:
-        raise invalid_args(f"the extents of shape {extents} are too large")
-    return extents
 
 
 def as_array(source: Any, dtype: np.dtype | None = None) -> np.ndarray:

@@ -289,7 +289,9 @@ class Failure(Record):
 
     task: I64
     site_code: I64
+    replay_code: I64  # the site of the replay that ran it, or 0
     site_instruction: I32
+    replay_instruction: I32
     callable: I32
     blocks: I32
     core: I32

@@ -72,8 +72,10 @@ class Party(Record):
     task: I64
     step: I64  # its place in a replay
     site_code: I64
+    replay_code: I64  # the site of the replay that ran it, or 0
     first_view: I64
     site_instruction: I32
+    replay_instruction: I32
     callable: I32
     blocks: I32
     rank: I32

@@ -182,6 +182,17 @@ def _machine() -> llvm.TargetMachine:
     return machine_code.target_machine(level=1)
 
 
+@functools.cache
+def _passes() -> llvm.ModulePassManager:
+    """Made once, since llvmlite never frees a pass manager."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_sccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    return passes
+
+
 def _object_code(text: str) -> bytes:
     # The steps before this one take a millisecond or two, and always run. So the key is their
     # output, which no edit to a kernel, a helper, a constant or the compiler can slip past.
@@ -199,10 +210,5 @@ def generate_code(text: str, machine: llvm.TargetMachine) -> bytes:
     module.triple = machine.triple
     module.data_layout = str(machine.target_data)
     module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_sccp_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    _passes().run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return machine_code.emit_object(module, machine, (*abi.SERVICES, *abi.MATHS_SYMBOLS))

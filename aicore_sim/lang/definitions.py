@@ -6,6 +6,7 @@ import linecache
 import types
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn, overload
+from weakref import WeakKeyDictionary
 
 from aicore_sim.compiled import TENSOR_KINDS, CoreType, Parameter, ParameterKind
 from aicore_sim.lang.values import Const, In, InOut, Out, outside_kernel
@@ -100,6 +101,14 @@ class Kernel(Definition):
             f"a kernel is not launched as `{self.name}[...](...)`. Run it with "
             f"`dev.submit({self.name}, ..., blocks=n{', threads=m' * self.is_simt})`.",
         )
+
+    @property
+    def families(self) -> "WeakKeyDictionary[Any, Any]":
+        """What each device has compiled of it. That lasts only while both do."""
+        return vars(self).setdefault("_families", WeakKeyDictionary())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_families"}
 
     def parameters_for(self, count: int) -> tuple[Parameter, ...]:
         """The parameters of a submit that gives this many arguments."""

@@ -14,8 +14,9 @@ from orchestrator.launch import arguments
 from orchestrator.launch.variants import Command, Variants
 from orchestrator.native.layouts import TASK_ID_BITS, LaunchState
 from orchestrator.tensor import Tensor
-from runtime.board import MAX_AFTER
+from runtime.board import MAX_AFTER, Failure
 from runtime.errors import CompileError, SourceLine, UsageError, invalid_args
+from runtime.history import Party
 
 _COMPILE_ATTEMPTS = 4  # another thread may change a captured value meanwhile
 _TASK_ID_MASK = (1 << TASK_ID_BITS) - 1
@@ -48,7 +49,7 @@ class Launcher:
         self._site_codes: dict[int, CodeType] = {}
         self._constants: dict[tuple[type, str], Any] = {}
         objects = {
-            "variants": self.variants.newest,
+            "variants": self.variants.first_groups,
             "site_codes": self._site_codes,
             "int_types": arguments.INT_TYPES,
             "float_types": arguments.FLOAT_TYPES,
@@ -118,9 +119,13 @@ class Launcher:
         *args: Any,
         after: Sequence[Task] = (),
         site: CallSite | None = None,
+        frame: FrameType | None = None,
     ) -> Any:
-        """Submit something that is no task of the user's. Returns None if a tensor is unusable."""
-        task = self._when_room(command, args, sys._getframe(), 1, False, after, None, None)
+        """Submit something that is no task of the user's. Returns None if a tensor is unusable.
+
+        `site` is for a trace. The submission itself names `frame`, if an error may need it.
+        """
+        task = self._when_room(command, args, frame or sys._getframe(), 1, False, after, None, None)
         self.uncounted += bool(task) and not self.recording
         if task and site and self._connection.journal:
             self._connection.journal.note_site(task & _TASK_ID_MASK, site)
@@ -166,6 +171,13 @@ class Launcher:
 
     def site_of(self, code: int, instruction: int) -> SourceLine:
         return source_of((self._site_codes[code], instruction))
+
+    def quote_submit(self, task: Failure | Party) -> str:
+        """The line that submitted a task, and the one that replayed it, if any did."""
+        text = self.site_of(task.site_code, task.site_instruction).quoted("submitted at")
+        if replay := task.replay_code and self.site_of(task.replay_code, task.replay_instruction):
+            text += "\n" + replay.quoted("replayed at")
+        return text
 
     def _when_room(self, *call: Any) -> Any:
         """The task's handle, or None if no variant accepts the call."""
@@ -220,4 +232,4 @@ class Launcher:
                 + kernel.source.quoted("kernel at"),
             )
         with self._connection.lock:
-            self.variants.add(kernel, specs, compiled)
+            self.variants.add(kernel, args, compiled)

@@ -1,13 +1,12 @@
 """The kernels that a device has loaded, and the conditions under which each may be reused."""
 
-import ctypes
 import enum
 from collections.abc import Sequence
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 from aicore_sim.compiled import (
     TENSOR_KINDS,
-    Capture,
     CompiledKernel,
     MemoryMap,
     Site,
@@ -17,6 +16,8 @@ from aicore_sim.compiled import (
 from aicore_sim.lang import Kernel
 from orchestrator.connection import Connection
 from orchestrator.launch import loader
+from orchestrator.launch.arguments import specs_of
+from orchestrator.launch.families import Family
 from orchestrator.native.layouts import (
     ANY,
     BOOL,
@@ -25,7 +26,6 @@ from orchestrator.native.layouts import (
     INT,
     NUMBER,
     TENSOR,
-    CapturedValue,
     Guard,
     Variant,
 )
@@ -92,13 +92,16 @@ class Variants:
         self._connection = connection
         self._loader = loader.Loader(connection)
         self.loaded: list[Loaded] = []
-        self.newest: dict[object, int] = {}
+        self.first_groups: dict[object, int] = {}
+        self._fingerprint = connection.builtin("fingerprint")
         self._callables: dict[tuple[Loaded, bytes], int] = {}
-        self._kept: list[object] = []  # whatever native code has the address of
-        self._add(None, Variant(callable=NO_KERNEL, core_count=MAX_BLOCKS), [], [])
+        self._commands = {command: self._new_family(command) for command in (None, *Command)}
+        self._commands[None].add(Variant(callable=NO_KERNEL, core_count=MAX_BLOCKS), [])
         for command, (callable_, accesses, scalars) in _COMMANDS.items():
             guards = [_tensor_guard(access, ANY, ANY, ()) for access in accesses]
-            self._add(command, Variant(callable=callable_), guards + [Guard(INT)] * scalars, [])
+            self._commands[command].add(
+                Variant(callable=callable_), guards + [Guard(INT)] * scalars
+            )
         connection.state.predicate = _tensor_guard(READS, ANY, ANY, (1,) * MAX_RANK)
 
     def core_count(self, kernel: Kernel, compiled: CompiledKernel) -> int:
@@ -106,9 +109,9 @@ class Variants:
         per_cluster = 2 if _core_type(kernel, compiled) == AIV else 1
         return per_cluster * self._connection.settings.chip.clusters
 
-    def add(self, kernel: Kernel, specs: Sequence[Any], compiled: CompiledKernel) -> None:
-        """`specs` are the arguments that `compiled` was built for."""
-        guards, uses = [], iter(compiled.tensors)
+    def add(self, kernel: Kernel, args: tuple[Any, ...], compiled: CompiledKernel) -> None:
+        """`args` are those that `compiled` was built for."""
+        guards, uses, specs = [], iter(compiled.tensors), specs_of(kernel, args)
         for parameter, spec in zip(kernel.parameters_for(len(specs)), specs, strict=True):
             if parameter.kind in TENSOR_KINDS:
                 assert isinstance(spec, TensorSpec)
@@ -123,16 +126,19 @@ class Variants:
                 guards.append(Guard(kind=_SCALAR_KINDS[parameter.kind]))
         for guard, default in zip(guards[::-1], kernel.defaults[::-1], strict=False):
             guard.default = id(default)
-        watched = [_watched(capture) for capture in compiled.captures]
-        self._kept += (specs, watched)
         variant = Variant(
             callable=self._load(kernel, compiled),
             sync_start=compiled.sync_start,
             is_simt=kernel.is_simt,
             core_count=self.core_count(kernel, compiled),
         )
-        captures = [CapturedValue(*map(id, capture)) for capture in watched]
-        self._add(kernel, variant, guards, captures)
+        # The kernel owns its family, so a kernel that the program drops takes its closure with it.
+        if self not in kernel.families:
+            kernel.families[self] = self._new_family(kernel)
+        kernel.families[self].add(variant, guards, compiled.captures, args)
+
+    def _new_family(self, kernel: object) -> Family:
+        return Family(kernel, self.first_groups, self._fingerprint)
 
     def _load(self, kernel: Kernel, compiled: CompiledKernel) -> int:
         """The number of the callable. A closure that is made again and again needs only one."""
@@ -147,7 +153,7 @@ class Variants:
             names,
             compiled.memories,
         )
-        key = loaded, compiled.code + compiled.metadata + compiled.strings
+        key = loaded, sha256(compiled.code + compiled.metadata + compiled.strings).digest()
         if key not in self._callables:
             if len(self.loaded) == MAX_CALLABLES:
                 raise invalid_args(f"a device can load at most {MAX_CALLABLES:,} distinct kernels")
@@ -161,41 +167,6 @@ class Variants:
             self.loaded.append(loaded)
             self._callables[key] = len(self.loaded) - 1
         return self._callables[key]
-
-    def _add(
-        self, kernel: object, variant: Any, guards: list[Guard], captures: list[CapturedValue]
-    ) -> None:
-        guard_array = (Guard * len(guards))(*guards)
-        capture_array = (CapturedValue * len(captures))(*captures)
-        variant.guards, variant.guard_count = ctypes.addressof(guard_array), len(guards)
-        variant.captures, variant.capture_count = ctypes.addressof(capture_array), len(captures)
-        variant.tensor_count = sum(guard.kind == TENSOR for guard in guards)
-        variant.scalar_count = sum(guard.kind not in (TENSOR, CONST) for guard in guards)
-        variant.required = sum(not guard.default for guard in guards)
-        variant.next = self.newest.get(kernel, 0)
-        self._kept += (variant, guard_array, capture_array)
-        self.newest[kernel] = ctypes.addressof(variant)
-
-
-class _Computed:
-    """Stands in for a property, which gives a new object each time even if its value stays."""
-
-    def __init__(self, capture: Capture) -> None:
-        self._capture = capture
-
-    @property
-    def value(self) -> Any:
-        holder, name, old = self._capture
-        new = getattr(holder, name)
-        same = type(new) is type(old) and (new == old or repr(new) == repr(old))
-        return old if same else new
-
-
-def _watched(capture: Capture) -> Capture:
-    holder, name, value = capture
-    if type(holder) is dict or getattr(holder, name) is value:
-        return capture
-    return Capture(_Computed(capture), "value", value)
 
 
 def _core_type(kernel: Kernel, compiled: CompiledKernel) -> int:

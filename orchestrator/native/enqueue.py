@@ -9,7 +9,7 @@ from orchestrator.native import (
     formatting,  # noqa: F401  (for its export)
 )
 from orchestrator.native import cpython as py
-from orchestrator.native.cpython import FloatObject, NumpyArray, borrowed, type_of
+from orchestrator.native.cpython import borrowed, type_of
 from orchestrator.native.journalling import note_submission
 from orchestrator.native.layouts import (
     ANY,
@@ -22,6 +22,14 @@ from orchestrator.native.layouts import (
     Guard,
     LaunchState,
     Variant,
+)
+from orchestrator.native.matching import (
+    captures_hold,
+    first_candidate,
+    first_group,
+    key_of,
+    same,
+    view_of,
 )
 from runtime.board import (
     BUFFER_INDEX_BITS,
@@ -47,7 +55,6 @@ from runtime.native.system import (
 from runtime.native.waiting import SPIN_NS, Patience, rest, ring, wake_workers
 from runtime.records import CACHE_LINE, I32, I64, Array, Record, Shared, record
 
-_EQUAL = 2  # Py_EQ
 _AHEAD_BYTES = 512
 _STREAM_TASKS = 256  # the host says on which CPU it is this often
 
@@ -65,26 +72,25 @@ def enqueue(state_address: int, call: Array[I64], count: int) -> int:
     """
     state = at(LaunchState, py.PyLong_AsLong(state_address))
     kernel, args, frame = call[0], call[1], call[2]
-    variants = py.PyDict_GetItemWithError(state.variants, kernel)
-    if not variants:
-        py.PyErr_Clear()  # what was passed as a kernel may not even be hashable
-        return py.new_reference(state.none)
-    variant = at(Variant, py.PyLong_AsLong(variants))
-    while variant:
-        # Reading a captured attribute may run Python code, so it comes before anything else.
-        if variant.required <= py.PyTuple_Size(args) <= variant.guard_count and _captures_hold(
-            state, variant
-        ):
-            if not _has_room(state):
-                return py.new_reference(state.false)
-            submission = at(Submission, state.ring + (state.submitted_bytes & state.ring_mask))
-            if _write_arguments(state, submission, variant, args, call[6]):
-                blocks = _write_shape(state, submission, variant, call[3], call[7])
-                if not _write_options(state, submission, variant, blocks, call[4], call[5]):
-                    break
-                _write_site(state, submission, frame)
-                return _publish(state, submission)
-        variant = variant.next
+    group = first_group(state, kernel)
+    while group:
+        variant = first_candidate(state, group, args)
+        while variant:
+            # Reading a captured attribute may run Python code, so it comes before anything else.
+            counted = variant.required <= py.PyTuple_Size(args) <= variant.guard_count
+            if counted and captures_hold(state, variant):
+                if not _has_room(state):
+                    return py.new_reference(state.false)
+                submission = at(Submission, state.ring + (state.submitted_bytes & state.ring_mask))
+                if _write_arguments(state, submission, variant, args, call[6]):
+                    blocks = _write_shape(state, submission, variant, call[3], call[7])
+                    if not _write_options(state, submission, variant, blocks, call[4], call[5]):
+                        py.PyErr_Clear()
+                        return py.new_reference(state.none)
+                    _write_site(state, submission, frame)
+                    return _publish(state, submission)
+            variant = variant.next_alike
+        group = group.next_group
     py.PyErr_Clear()
     return py.new_reference(state.none)
 
@@ -141,45 +147,6 @@ def _has_room(state: LaunchState) -> bool:
 
 
 @native
-def _captures_hold(state: LaunchState, variant: Variant) -> bool:
-    for index in range(variant.capture_count):
-        capture = variant.captures[index]
-        if type_of(capture.holder) == state.dict_type:
-            holds = _same(
-                state, py.PyDict_GetItemWithError(capture.holder, capture.name), capture.value
-            )
-        else:
-            current = py.PyObject_GetAttr(capture.holder, capture.name)
-            holds = _same(state, current, capture.value)
-            py.Py_DecRef(current)
-        if not holds:
-            py.PyErr_Clear()
-            return False
-    return True
-
-
-@native
-def _same(state: LaunchState, value: int, wanted: int) -> bool:
-    if value == wanted:
-        return True
-    # Python's equality is too loose to mean the same code: 0.0 == -0.0, and (1,) == (1.0,).
-    kind = type_of(wanted)
-    if not value or type_of(value) != kind:
-        return False
-    if kind == state.float_type:
-        return at(FloatObject, value).bits == at(FloatObject, wanted).bits
-    if kind == state.tuple_type and py.PyTuple_Size(value) == py.PyTuple_Size(wanted):
-        for index in range(py.PyTuple_Size(wanted)):
-            if not _same(
-                state, py.PyTuple_GetItem(value, index), py.PyTuple_GetItem(wanted, index)
-            ):
-                return False
-        return True
-    comparable = kind in (state.int_type, state.str_type)
-    return comparable and py.PyObject_RichCompareBool(value, wanted, _EQUAL) == 1
-
-
-@native
 def _write_arguments(
     state: LaunchState, submission: Submission, variant: Variant, args: int, when: int
 ) -> bool:
@@ -198,7 +165,7 @@ def _write_arguments(
             accepted = _write_tensor(state, tensors_of(submission)[tensors], guard, value)
             tensors += 1
         elif guard.kind == CONST:
-            accepted = _same(state, value, guard.constant)
+            accepted = same(state, value, guard.constant)
         else:
             accepted = _write_scalar(state, scalars_of(submission), scalars, guard, value)
             scalars += 1
@@ -211,8 +178,7 @@ def _write_arguments(
 def _write_tensor(state: LaunchState, tensor: TensorArgument, guard: Guard, value: int) -> bool:
     if type_of(value) != state.tensor_type:
         return False
-    key = py.PyLong_AsLong(borrowed(py.PyObject_GetAttr(value, state.key_name)))
-    view = at(NumpyArray, borrowed(py.PyObject_GetAttr(value, state.view_name)))
+    key, view = key_of(state, value), view_of(state, value)
     index = key & ((1 << BUFFER_INDEX_BITS) - 1)
     buffer = state.board.buffers[index]
     rank = max(view.rank, 1)  # a single element travels as one of shape (1,)

@@ -36,9 +36,12 @@ class CapturedValue(Record):
 
 @record
 class Variant(Record):
-    """One way to run a kernel."""
+    """One way to run a kernel. `orchestrator.launch.families` links them."""
 
-    next: "Variant"
+    # Only a group's first variant has these two.
+    next_group: "Variant"
+    by_fingerprint: Object  # a dict of variants' addresses; null if this is the group's only one
+    next_alike: "Variant"  # with the same fingerprint
     callable: I64
     tensor_count: I64
     scalar_count: I64
@@ -49,6 +52,7 @@ class Variant(Record):
     guard_count: I64
     guards: Array[Guard]
     capture_count: I64
+    plain_capture_count: I64  # the first ones, which no property computes
     captures: Array[CapturedValue]
 
 
@@ -73,7 +77,7 @@ class LaunchState(Record):
     task_limit: I64
     byte_limit: I64
     predicate: Annotated[Guard, Inline()]
-    variants: Object  # a dict from a kernel to the address of its newest Variant
+    variants: Object  # a dict from a weak reference to a kernel, to its first group's address
     site_codes: Object  # a dict that keeps submitting code objects alive, by their ids
     last_site_code: Object
     int_types: Object  # sets of the types whose conversion runs no Python code

@@ -11,6 +11,8 @@ from orchestrator.native.fields import Field
 from orchestrator.native_code import native_code
 from runtime.machine_code import LoadedObject
 
+_LINKING_BYTES = 8 << 20
+
 
 def distinct(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Number the distinct rows by first appearance. Returns the numbers, and the first rows."""
@@ -36,9 +38,11 @@ def gather(records: np.ndarray, offsets: np.ndarray, layout: Any) -> np.ndarray:
 
 @functools.cache
 def _aicpu_code() -> LoadedObject:
+    np.empty(_LINKING_BYTES, np.uint8)  # which raises MemoryError where LLVM would abort
     return LoadedObject(native_code().aicpu)
 
 
 def call_native(function: str, *records: ctypes.Structure) -> None:
-    """Run a function of the AICPU's code in this process."""
-    _aicpu_code().function(function, len(records))(*map(ctypes.addressof, records))
+    """Run a function of the AICPU's code in this process. Each returns 0 for lack of memory."""
+    if not _aicpu_code().function(function, len(records))(*map(ctypes.addressof, records)):
+        raise MemoryError

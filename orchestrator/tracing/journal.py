@@ -14,6 +14,7 @@ from orchestrator.call_site import CallSite
 from orchestrator.native.layouts import LaunchState
 from runtime import journal as layouts
 from runtime.board import MAX_SUBMISSION_BYTES, Board
+from runtime.errors import UsageError
 from runtime.global_memory import HUGE_PAGE
 from runtime.libc import MAP_NORESERVE
 from runtime.limits import MAX_BUFFERS
@@ -66,7 +67,14 @@ class Journal:
     def _reserve(self, field: str, item: Any, count: int) -> np.ndarray:
         dtype = np.dtype(item)
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
-        pages = mmap.mmap(-1, count * dtype.itemsize, flags)
+        try:
+            pages = mmap.mmap(-1, count * dtype.itemsize, flags)
+        except OSError as error:
+            raise UsageError(
+                "out-of-memory",
+                f"no room for a journal of {self.record.task_limit:,} tasks: {error}. Raise this "
+                "process's limits (`ulimit -a`), or lower `trace_tasks`.",
+            ) from None
         if len(pages) > HUGE_PAGE:  # a long run fills huge pages far sooner, and a short one none
             with contextlib.suppress(OSError):
                 pages.madvise(mmap.MADV_HUGEPAGE, HUGE_PAGE)

@@ -25,6 +25,7 @@ from runtime.board import (
 from runtime.errors import SourceLine
 from runtime.journal import NO_ARGUMENT, REPLAY_END, WHOLE_REPLAY, Dependency, Inference
 
+TOO_LARGE = "too little memory is left. Results are not affected; lower `trace_tasks`."
 _COMMAND_NAMES = {NO_KERNEL: "join", REPLAY: "replay", REPLAY_END: "end of replay"}
 _EDGES_PER_TASK = 8  # of the journal's limit
 _WORK_PER_TASK = 1024
@@ -63,8 +64,10 @@ class TaskGraph:
         call_native("infer_dependencies", record, inference)
         found = Dependency * inference.dependency_count
         address: Any = inference.dependencies
-        edges = np.frombuffer(bytearray(found.from_address(address)), np.dtype(Dependency))
-        call_native("free_dependencies", inference)
+        try:
+            edges = np.frombuffer(bytearray(found.from_address(address)), np.dtype(Dependency))
+        finally:
+            call_native("free_dependencies", inference)
         count = inference.task_count
         if count < len(logged):
             if logged["replay"][count] >= 0:  # a replay is there whole, or not at all

@@ -1,6 +1,7 @@
 """Writes the trace of a device, and of the other ranks of its group, when it closes."""
 
 import os
+import sys
 import traceback
 
 from orchestrator.activity import INTERRUPTED, describe_activity
@@ -11,9 +12,8 @@ from orchestrator.tracing.graph_file import graph_json
 from orchestrator.tracing.page import Problem, page_html
 from orchestrator.tracing.perfetto import perfetto_json
 from orchestrator.tracing.regions import Regions
-from orchestrator.tracing.task_graph import TaskGraph
+from orchestrator.tracing.task_graph import TOO_LARGE, TaskGraph
 from orchestrator.tracing.timeline import Observed, Timeline, observe, start_timing
-from runtime import logs
 from runtime.errors import RingsideError, SourceLine
 
 _LISTED_FAILURES = 20
@@ -65,20 +65,28 @@ class Tracer:
     def observe(self, rank: int) -> None:
         """Call it before that rank closes."""
         if os.getpid() == self._pid and self._ranks:
-            self._ranks[rank].observe()
+            try:
+                self._ranks[rank].observe()
+            except MemoryError:
+                self._give_up(TOO_LARGE)
 
     def finish(self) -> None:
-        """A failure to write is only logged, so that it never hides the program's own error."""
+        """A failure to write is only reported, so that it never hides the program's own error."""
         if os.getpid() != self._pid or not self._ranks:
             return
-        for rank in self._ranks:
-            rank.observe()
         try:
+            for rank in self._ranks:
+                rank.observe()
             self._write()
-        except OSError as error:
-            logs.logger().error("cannot write the trace", folder=self._folder, cause=str(error))
+        except (OSError, MemoryError) as error:
+            self._give_up(str(error) if isinstance(error, OSError) else TOO_LARGE)
         finally:
             self._ranks.clear()
+
+    def _give_up(self, cause: str) -> None:
+        self._ranks.clear()
+        # Not by the logger, whose import needs memory too.
+        print(f"cannot write the trace to {self._folder}: {cause}", file=sys.stderr)
 
     def _write(self) -> None:
         folder.clear(self._folder)

@@ -43,6 +43,9 @@ def note_fault(node: Node, core: int, fault: Fault) -> None:
     failure.task, failure.callable = node.task, submission.callable
     failure.site_code, failure.site_instruction = submission.site_code, submission.site_instruction
     failure.blocks, failure.core = submission.blocks, core
+    if node.graph:
+        replay = node.graph.replay.submission
+        failure.replay_code, failure.replay_instruction = replay.site_code, replay.site_instruction
     copy_record(failure.fault, fault)
 
 

@@ -1,12 +1,23 @@
 """Every dependency of a journal's tasks, found by a tensormap in which no task ever finishes.
 
-The host calls this in its own process.
+The host calls this in its own process, which running out of memory must not end. So all the memory
+that the tensormap could need is reserved beforehand.
 """
 
 from runtime.aicpu.ordering import admit
 from runtime.aicpu.regions import describe, describe_claim, overlap
-from runtime.aicpu.state import Aicpu, Bucket, Entry, Grids, Node, Pool, Region, give_back, take
-from runtime.aicpu.tensormap import claim_kind, forget, forget_buffer, kinds_conflict
+from runtime.aicpu.state import (
+    Aicpu,
+    Bucket,
+    Edge,
+    Entry,
+    Grid,
+    Grids,
+    Node,
+    Region,
+    give_back,
+)
+from runtime.aicpu.tensormap import claim_kind, forget_buffer, kinds_conflict
 from runtime.board import READS, SIGNALS, WRITES, Board, Submission, TensorArgument
 from runtime.journal import (
     AFTER,
@@ -23,7 +34,7 @@ from runtime.journal import (
 from runtime.native.functions import export, native
 from runtime.native.pointers import address_of, array_at, at, copy_record, on_stack, size_of
 from runtime.native.submissions import tensors_of
-from runtime.native.system import allocate, ceil_log2, free
+from runtime.native.system import calloc, ceil_log2, free, munmap, try_reserve_pages
 from runtime.records import I64, Array, Record, record
 
 _NO_REASON = CACHE_LINE_SHARED + 1
@@ -39,17 +50,45 @@ class _Use(Record):
 
 
 @export
-def infer_dependencies(journal: Journal, inference: Inference) -> None:
-    count = inference.task_count
-    cpu = at(Aicpu, allocate(size_of(Aicpu)))
-    tasks = cpu.tasks
-    cpu.board, cpu.exact_work, tasks.node_mask = journal.board, inference.work_limit, -1
-    cpu.is_exact = True
-    tasks.nodes = array_at(Node, allocate(size_of(Node) * (count + 1)))
-    tasks.grids = array_at(Grids, allocate(size_of(Grids) * (journal.buffer_count + 1)))
-    cpu.bucket_shift = ceil_log2(count + 256) + 2
-    cpu.buckets = array_at(Bucket, allocate(size_of(Bucket) << cpu.bucket_shift))
-    uses = array_at(_Use, allocate(size_of(_Use) * (journal.buffer_count + 1)))
+def infer_dependencies(journal: Journal, inference: Inference) -> int:
+    """Returns 0 for lack of memory."""
+    count, buffers, claims = inference.task_count, journal.buffer_count, 1
+    for task in range(count):
+        claims += at(Submission, journal.records + journal.tasks[task].offset).tensor_count
+    bucket_shift = ceil_log2(count + 256) + 2
+    # Each part starts where the last ends. A claim makes one grid at most, and the task that passes
+    # the limit on edges has at most one from each other task.
+    nodes = size_of(Aicpu)
+    grids = nodes + size_of(Node) * count
+    buckets = grids + size_of(Grids) * buffers
+    uses = buckets + (size_of(Bucket) << bucket_shift)
+    entries = uses + size_of(_Use) * buffers
+    spare_grids = entries + size_of(Entry) * claims
+    edges = spare_grids + size_of(Grid) * claims
+    size = edges + size_of(Edge) * (min(inference.edge_limit, count * count) + count)
+    start = try_reserve_pages(size)
+    if not start:
+        return 0
+    cpu = at(Aicpu, start)
+    cpu.board, cpu.exact_work, cpu.is_exact = journal.board, inference.work_limit, True
+    cpu.tasks.nodes, cpu.tasks.node_mask = array_at(Node, start + nodes), -1
+    cpu.tasks.grids = array_at(Grids, start + grids)
+    cpu.buckets, cpu.bucket_shift = array_at(Bucket, start + buckets), bucket_shift
+    cpu.entries.unused, cpu.spare_grids.unused = start + entries, start + spare_grids
+    cpu.edges.unused = start + edges
+    most = _admit_all(cpu, journal, inference, array_at(_Use, start + uses))
+    found = calloc(most, size_of(Dependency))
+    if found:
+        inference.dependencies = array_at(Dependency, found)
+        _list_dependencies(cpu, inference)
+    munmap(start, size)
+    return found != 0
+
+
+@native
+def _admit_all(cpu: Aicpu, journal: Journal, inference: Inference, uses: Array[_Use]) -> int:
+    """Returns the most dependencies that their edges can give."""
+    count, tasks = inference.task_count, cpu.tasks
     for task in range(count):
         submission = at(Submission, journal.records + journal.tasks[task].offset)
         for index in range(submission.tensor_count):
@@ -64,9 +103,7 @@ def infer_dependencies(journal: Journal, inference: Inference) -> None:
             break
         most += node.pending * (node.submission.tensor_count + 1)
         _file_claims(cpu, node, uses)
-    inference.dependencies = array_at(Dependency, allocate(size_of(Dependency) * most))
-    _list_dependencies(cpu, inference)
-    _tear_down(cpu, count, uses, journal.buffer_count)
+    return most
 
 
 @native
@@ -97,8 +134,9 @@ def _release(cpu: Aicpu, buffer: int, use: _Use) -> None:
 
 
 @export
-def free_dependencies(inference: Inference) -> None:
+def free_dependencies(inference: Inference) -> int:
     free(address_of(inference.dependencies))
+    return 1
 
 
 @native
@@ -157,29 +195,3 @@ def _reason(board: Board, earlier: TensorArgument, later: TensorArgument) -> int
     if earlier.access & WRITES:
         return READ_AFTER_WRITE if later.access & READS else WRITE_AFTER_WRITE
     return WRITE_AFTER_READ if later.access & WRITES else SIGNAL
-
-
-@native
-def _tear_down(cpu: Aicpu, task_count: int, uses: Array[_Use], buffer_count: int) -> None:
-    for task in range(task_count):
-        node = cpu.tasks.nodes[task]
-        forget(cpu, node)
-        while node.first_edge:
-            edge = node.first_edge
-            node.first_edge = edge.next
-            free(address_of(edge))
-    for buffer in range(buffer_count):
-        _release(cpu, buffer, uses[buffer])
-    _empty(cpu.entries)
-    _empty(cpu.spare_grids)
-    free(address_of(uses))
-    free(address_of(cpu.tasks.nodes))
-    free(address_of(cpu.tasks.grids))
-    free(address_of(cpu.buckets))
-    free(address_of(cpu))
-
-
-@native
-def _empty(pool: Pool) -> None:
-    while pool.free:
-        free(take(pool, 0))

@@ -7,7 +7,7 @@ a search has found a producer as soon as it meets any later task of that produce
 from runtime.journal import Reduction
 from runtime.native.functions import export, native
 from runtime.native.pointers import address_of, array_at, size_of
-from runtime.native.system import allocate, free
+from runtime.native.system import calloc, free
 from runtime.records import I32, I64, Array, Record, record
 
 
@@ -25,8 +25,11 @@ class _Vertex(Record):
 
 
 @export
-def reduce_edges(graph: Reduction) -> None:
-    vertices = array_at(_Vertex, allocate(size_of(_Vertex) * (graph.task_count + 1)))
+def reduce_edges(graph: Reduction) -> int:
+    """Returns 0 for lack of memory."""
+    vertices = array_at(_Vertex, calloc(graph.task_count + 1, size_of(_Vertex)))
+    if not address_of(vertices):
+        return 0
     graph.checked = graph.task_count
     for task in range(graph.task_count):
         _judge(graph, vertices, task)
@@ -43,6 +46,7 @@ def reduce_edges(graph: Reduction) -> None:
         if graph.on_host[task]:
             _settle(graph, vertices, task)
     free(address_of(vertices))
+    return 1
 
 
 @native

@@ -32,15 +32,19 @@ class Pool(Record):
     """Recycles records of one size. A free record's first word points at the next."""
 
     free: I64
+    unused: I64  # if not 0, its owner has set aside enough zeroed memory from here on
 
 
 @native
 def take(pool: Pool, size: int) -> int:
     address = pool.free
-    if not address:
+    if address:
+        pool.free = words_at(address)[0]
+        return address
+    if not pool.unused:
         return allocate(size)
-    pool.free = words_at(address)[0]
-    return address
+    pool.unused += size
+    return pool.unused - size
 
 
 @native

@@ -191,7 +191,10 @@ def start_watch(cpu: Aicpu, node: Node, slots: int) -> None:
     party = watch.party
     party.task, party.step, party.rank = node.task, submission.id, board.rank
     party.site_code, party.site_instruction = submission.site_code, submission.site_instruction
-    party.callable, party.blocks = submission.callable, submission.blocks
+    party.callable, party.blocks, party.replay_code = submission.callable, submission.blocks, 0
+    if node.graph:
+        replay = node.graph.replay.submission
+        party.replay_code, party.replay_instruction = replay.site_code, replay.site_instruction
 
     lock(history, watching.pid)
     party.first_view = history.view_count

@@ -50,6 +50,8 @@ def memcpy(destination: int, source: int, count: int) -> int: ...
 @external
 def mmap(address: int, size: int, access: int, flags: int, file: int, offset: int) -> int: ...
 @external
+def munmap(address: int, size: int) -> I32: ...
+@external
 def madvise(address: int, size: int, advice: I32) -> I32: ...
 @external
 def mprotect(address: int, size: int, access: int) -> I32: ...
@@ -69,7 +71,10 @@ def syscall(number: int, first: int, second: int, third: int, fourth: int) -> in
 
 @native
 def allocate(size: int) -> int:
-    """Zeroed private memory. With none left the process ends, which the host reports."""
+    """Zeroed private memory. With none left the process ends, which the host reports.
+
+    So code that the host runs in its own process must not use it.
+    """
     address = calloc(1, size)
     if not address:
         _exit(OUT_OF_MEMORY_STATUS)
@@ -77,10 +82,17 @@ def allocate(size: int) -> int:
 
 
 @native
-def reserve_pages(size: int) -> int:
-    """Zeroed private pages that cost nothing until touched."""
+def try_reserve_pages(size: int) -> int:
+    """Zeroed private pages that cost nothing until touched, or 0."""
     address = mmap(0, size, _READ_WRITE, _PRIVATE_PAGES, -1, 0)
-    if address == -1:
+    return 0 if address == -1 else address
+
+
+@native
+def reserve_pages(size: int) -> int:
+    """As `allocate` does, this ends the process if there are none."""
+    address = try_reserve_pages(size)
+    if not address:
         _exit(OUT_OF_MEMORY_STATUS)
     return address
 

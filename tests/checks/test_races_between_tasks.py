@@ -107,8 +107,8 @@ def test_a_replayed_scope_is_checked_with_the_tensors_of_each_replay(device):
     for _ in range(100):
         right.replay()
     assert (y.numpy() == 100).all()
-    wrong.replay({y: z})
-    with raises("data-race", "# the recorded consumer"):
+    wrong.replay({y: z})  # the replay
+    with raises("data-race", "# the recorded consumer", "# the replay"):
         z.numpy()
     assert (y.numpy() == 100).all()
 

@@ -155,3 +155,8 @@ def test_captured_properties_are_followed_unless_they_never_settle(device):
     with raises("compile", "different each time"):
         device.submit(add_counter, x)
     assert (x.numpy() == 7).all()
+
+
+def test_a_kernels_argument_given_by_keyword_is_explained():
+    with pytest.raises(TypeError, match="given by position"), Device() as dev:
+        dev.submit(None, band=2)

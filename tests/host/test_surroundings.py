@@ -77,3 +77,43 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
     (tmp_path / "file").touch()
     output = python(LIMITED, "RLIMIT_CORE", "0", RINGSIDE_CACHE_DIR=str(tmp_path / "file/cache"))
     assert "status 0" in output
+
+
+SHORT_OF_MEMORY = """
+import psutil, resource
+from tests.runtime.kernels import increment
+
+def main(dev):
+    x = dev.zeros(8)
+    for _ in range(100_000):
+        dev.submit(increment, x)
+    print("result", x.numpy()[0])
+    most = psutil.Process().memory_info().vms + (12 << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (most, most))
+"""
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_run_survives_a_graph_that_memory_cannot_hold(tmp_path, traced):
+    (tmp_path / "long.py").write_text(SHORT_OF_MEMORY)
+    code = "import sys; from orchestrator.cli import main; print('status', main(sys.argv[1:]))"
+    output = python(code, "run", tmp_path / "long.py", *["--trace", tmp_path / "trace"] * traced)
+    assert "result 100000.0" in output and "status 0" in output
+    assert "cannot count what simpler would miss: too little memory" in output
+    assert ("cannot write the trace" in output) == traced
+
+
+@pytest.mark.parametrize(
+    ("file", "first_import"),
+    [
+        ("runtime.py", "orchestrator"),
+        ("runtime/__init__.py", "aicore_sim"),
+        ("orchestrator.py", "aicore_sim"),
+    ],
+)
+def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path, file, first_import):
+    (tmp_path / "runtime").mkdir()  # a mere folder hides nothing
+    code = f"import sys; sys.path.insert(0, sys.argv[1]); import {first_import}"
+    assert python(code, tmp_path) == ""
+    (tmp_path / file).touch()
+    assert f"{tmp_path / file.partition('/')[0]} hides Ringside's package" in python(code, tmp_path)

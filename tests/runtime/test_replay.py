@@ -262,3 +262,18 @@ def test_a_graph_may_have_more_failures_than_the_window_has_tasks():
                 device.wait()
             messages.append(str(caught.value))
         assert sum("the first to fail" in message for message in messages) == 1
+
+
+def test_a_failure_names_the_replay_that_ran_it(device):
+    x = device.zeros(8)
+    with device.record() as graph:
+        device.submit(fail, x, False)  # the recorded submit
+    graph.replay()  # one replay
+    graph.replay()  # another replay
+    device.submit(fail, x, False)
+    for replay in ("# one replay", "# another replay"):
+        with raises("assert", "# the recorded submit", "replayed at", replay):
+            device.wait()
+    with raises("assert") as caught:
+        device.wait()
+    assert "replayed at" not in str(caught.value)

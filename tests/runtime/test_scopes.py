@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from aicore_sim import lang as pl
 from orchestrator import Device, RingsideError
+from orchestrator.spares import MOST_SPARE_BYTES
 from runtime.allocator import Allocator
 from tests.runtime.kernels import Gate, copy, fill, gated_copy, increment, raises, wait_for
 
@@ -265,3 +266,28 @@ def test_a_reused_temporary_takes_each_fill_exactly(device):
             assert bytes(device.alloc(4, fill=value).numpy()) == bytes(np.full(4, value, "f4"))
         with device.scope(), pytest.raises(RingsideError, match="uninitialized"):
             device.alloc(4).numpy()
+
+
+def test_a_large_scope_finds_its_temporaries_again_and_other_shapes_displace_them(monkeypatch):
+    count, size = 256, 128 << 10  # twice what the spares keep of shapes that nobody asks for
+
+    def fill_scope(shape):
+        with device.scope():
+            for _ in range(count):
+                device.alloc(shape, np.uint8)
+
+    with Device() as device:
+        fill_scope(size)
+        with monkeypatch.context() as patch:
+            patch.setattr(device._storage, "new_temporary", None)
+            fill_scope(size)
+        for rows in (1, 2, 4):
+            fill_scope((rows, size // rows))
+            assert device._storage._taken_bytes <= count * size + MOST_SPARE_BYTES
+
+
+def test_a_remembered_shape_is_still_checked(device):
+    for good, bad in [(4, 4.0), ((2, 3), (2.0, 3))]:
+        device.zeros(good)
+        with raises("invalid-args", "whole numbers"):
+            device.zeros(bad)
