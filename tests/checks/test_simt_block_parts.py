@@ -51,7 +51,7 @@ def test_random_kernels(module_from):
         parts = pick(LOOPS), written, pick([written, written, other])
         kernel = module_from(SOURCE.format(*parts)).kernel
         program, _ = read_kernel(kernel, [TensorSpec(np.dtype(np.int8), (9, 9)), None], settings)
-        if apart := {axis for axis in (0, 1) if private_slots(program, axis)}:
+        if apart := {axis for axis in (0, 1) if private_slots([program], axis) & 1}:
             proven += 1
             assert not any(apart & axes_that_meet(*parts, n) for n in (-1, 2)), parts
     assert 60 < proven < 200
