@@ -5,9 +5,10 @@ from runtime.history import EVENTS, RACES, Event, History, Watch
 from runtime.native.functions import native
 from runtime.native.liveness import has_died
 from runtime.native.pointers import NULL, address_of, at, field_address, size_of
-from runtime.native.system import compare_and_swap, memset, sched_yield
+from runtime.native.system import compare_and_swap, memset, sched_yield, wall_ns
 
-_SPINS = 4096  # outlasts a tile's entry, which is shorter than a yield
+_SPINS = 6  # outlasts a tile's entry, which is shorter than a yield
+_FIRST_PAUSE_NS, _LONGEST_PAUSE_NS = 250, 2000
 _TRIES_PER_LOOK = 64  # for a dead holder. On a busy machine each try can take a time slice.
 
 
@@ -30,6 +31,10 @@ def lock(history: History, pid: int) -> None:
             return
         tries += 1
         if tries <= _SPINS:
+            # Each look takes the line from the holder, which also keeps its counts there.
+            until = wall_ns() + min(_FIRST_PAUSE_NS << tries - 1, _LONGEST_PAUSE_NS)
+            while wall_ns() < until:
+                pass
             continue
         sched_yield()
         died = holder != 0 and tries % _TRIES_PER_LOOK == 0 and has_died(holder)
