@@ -43,6 +43,11 @@ _LONGEST_RUN_BYTES = 2048  # of a write in the log
 
 
 @native
+def logged_slot(tag: int) -> int:
+    return (tag >> TAG_SLOT_AT) % MAX_TENSORS
+
+
+@native
 def begin_log(core: Core, watch_index: int) -> None:
     board = core.worker.board
     if not core.log:
@@ -99,7 +104,7 @@ def core_log_tile(
         return
     if columns == 1 or (down == 1 and across != 1):
         rows, columns, down, across, pitch, step = columns, rows, across, down, step, pitch
-    is_urgent = writes and core.context.kept_in_gm >> (tag >> TAG_SLOT_AT) % MAX_TENSORS & 1 != 0
+    is_urgent = writes and core.context.kept_in_gm >> logged_slot(tag) & 1 != 0
     is_packed = across == 1 and not (writes and step != 1 << shift)
     if not is_packed and is_urgent:
         for row in range(rows):
@@ -321,5 +326,5 @@ def event_for_accesses(core: Core, barriers: int) -> int:
 @native
 def aim_at(core: Core, tag: int) -> None:
     visit = core.log.visit
-    visit.access.slot = (tag >> TAG_SLOT_AT) % MAX_TENSORS
+    visit.access.slot = logged_slot(tag)
     aim(visit, visit.board.buffers[tensors_of(core.submission)[visit.access.slot].buffer])

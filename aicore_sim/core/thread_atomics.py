@@ -10,10 +10,16 @@ from aicore_sim.abi import (
     TAG_HEEDED,
     TAG_LOGGED,
     TAG_SHIFT_AT,
-    TAG_SLOT_AT,
     WarpAccess,
 )
-from aicore_sim.core.access_log import close_runs, enter_all, enter_until, include_unfenced, turn_to
+from aicore_sim.core.access_log import (
+    close_runs,
+    enter_all,
+    enter_until,
+    include_unfenced,
+    logged_slot,
+    turn_to,
+)
 from aicore_sim.core.lane_log import core_log_lanes
 from aicore_sim.core.lane_runs import lowest_lane, repeating_lanes
 from aicore_sim.core.ordering import (
@@ -27,7 +33,6 @@ from aicore_sim.core.ordering import (
 from aicore_sim.core.state import Core
 from aicore_sim.core.thread_order import receive_from_abroad, send_abroad
 from runtime.history import EVENTS
-from runtime.limits import MAX_TENSORS
 from runtime.native.functions import export, native
 from runtime.native.system import load_bits
 from runtime.races.events import join, lock, unlock
@@ -92,7 +97,7 @@ def core_after_atomics(core: Core, tag: int, base: int, access: WarpAccess) -> N
 
 @native
 def _is_watched(core: Core, tag: int) -> bool:
-    return core.context.watched >> (tag >> TAG_SLOT_AT) % MAX_TENSORS & 1 != 0
+    return core.context.watched >> logged_slot(tag) & 1 != 0
 
 
 @native

@@ -11,10 +11,10 @@ from aicore_sim.abi import (
     TAG_KIND,
     TAG_LOGGED,
     TAG_SITE_AT,
-    TAG_SLOT_AT,
     ThreadRace,
     WarpAccess,
 )
+from aicore_sim.core.access_log import logged_slot
 from aicore_sim.core.lane_runs import (
     first_run,
     has_few_runs,
@@ -40,7 +40,7 @@ from aicore_sim.core.thread_records import (
 )
 from aicore_sim.core.warps import count_access
 from runtime.history import ATOMIC, READ, WRITE
-from runtime.limits import MAX_RANK, MAX_TENSORS
+from runtime.limits import MAX_RANK
 from runtime.native.functions import apart, export, native
 from runtime.native.pointers import NULL, address_of, at, field_address, words_at
 from runtime.native.system import memcpy
@@ -219,7 +219,7 @@ def _check(core: Core, tag: int, page: Page, kind: int, offset: int, stamp: int,
 def _report(core: Core, race: ThreadRace, offset: int) -> None:
     race.offset = offset
     if not race.tag & TAG_IN_UB:
-        tensor = core.tensors[race.tag >> TAG_SLOT_AT & MAX_TENSORS - 1]
+        tensor = core.tensors[logged_slot(race.tag)]
         race.offset -= tensor.origin
         for axis in range(MAX_RANK):
             race.strides[axis] = tensor.strides[axis] if tensor.shape[axis] > 1 else 0

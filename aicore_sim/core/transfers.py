@@ -4,8 +4,8 @@ from aicore_sim.abi import TensorDescriptor
 from aicore_sim.core.services import core_fail
 from aicore_sim.core.state import Core
 from runtime.native.functions import export, native
-from runtime.native.pointers import bytes_at, uint16s_at, uint32s_at, words_at
-from runtime.native.system import ceil_log2, memchr, memcpy
+from runtime.native.pointers import bytes_at, words_at
+from runtime.native.system import ceil_log2, copy_element, memchr, memcpy
 from runtime.records import I64, Array
 from runtime.shadow_states import UNWRITTEN, WRITTEN
 
@@ -63,20 +63,8 @@ def _copy_strip(
 ) -> None:
     for _ in range(rows):
         for column in range(columns):
-            _copy_element(target + column * target_across, source + column * source_across, shift)
+            copy_element(target + column * target_across, source + column * source_across, shift)
         target, source = target + target_down, source + source_down
-
-
-@native
-def _copy_element(target: int, source: int, shift: int) -> None:
-    if shift == 2:
-        uint32s_at(target)[0] = uint32s_at(source)[0]
-    elif shift == 1:
-        uint16s_at(target)[0] = uint16s_at(source)[0]
-    elif shift == 0:
-        bytes_at(target)[0] = bytes_at(source)[0]
-    else:
-        words_at(target)[0] = words_at(source)[0]
 
 
 @export

@@ -6,7 +6,7 @@ Their arguments are their accesses, and GM still has the values that can matter.
 from runtime.aicpu.failures import mark_of_task
 from runtime.aicpu.lineage import last_event
 from runtime.aicpu.race_losses import close_watch
-from runtime.aicpu.regions import describe
+from runtime.aicpu.regions import describe, run_count, run_start
 from runtime.aicpu.state import OUTPUTS, Aicpu, Node, Region
 from runtime.aicpu.watching import start_watch, trace_from_now
 from runtime.board import TensorArgument
@@ -73,15 +73,8 @@ def _enter_accesses(cpu: Aicpu, node: Node, core: int) -> None:
 
 @native
 def _enter_view(visit: Visit, tensor: TensorArgument) -> None:
-    region, shift, runs = on_stack(Region), visit.buffer.item_shift, 1
-    if not describe(region, tensor):
-        return
-    for axis in range(region.rank):
-        runs *= region.sizes[axis]
-    for run in range(runs):
-        element, rest = region.start, run
-        for axis in range(region.rank):
-            element += rest % region.sizes[axis] * region.strides[axis]
-            rest //= region.sizes[axis]
-        start = address_of(visit.board) + visit.buffer.offset + (element << shift)
+    region, shift = on_stack(Region), visit.buffer.item_shift
+    first = address_of(visit.board) + visit.buffer.offset
+    for run in range(run_count(region) if describe(region, tensor) else 0):
+        start = first + (run_start(region, run) << shift)
         enter_range(visit, start, start + (region.width << shift), start)

@@ -5,7 +5,7 @@ and passes the mark on; a store replaces it. So the damage is exactly what runni
 by one would have done, whatever the timing, and it outlasts the tensormap's entries.
 """
 
-from runtime.aicpu.regions import describe
+from runtime.aicpu.regions import describe, run_count, run_start
 from runtime.aicpu.state import MARK_PAGE_TASKS, Aicpu, MarkPage, Node, Region
 from runtime.board import (
     FAILURE_SLOTS,
@@ -78,8 +78,8 @@ def mark_tensor(cpu: Aicpu, tensor: TensorArgument, mark: int) -> None:
         if mark >= WIDE_MARK and wide.elements != buffer.elements:
             free(address_of(wide.marks))  # of an earlier buffer with this index
             wide.elements, wide.marks = buffer.elements, uint32s_at(allocate(4 * buffer.elements))
-        for run in range(_run_count(region)):
-            start = _run_start(region, run)
+        for run in range(run_count(region)):
+            start = run_start(region, run)
             memset(shadow + start, min(mark, WIDE_MARK), region.width)
             for element in range(start, start + region.width if mark >= WIDE_MARK else 0):
                 wide.marks[element] = mark
@@ -135,8 +135,8 @@ def mark_on_inputs(cpu: Aicpu, submission: Submission) -> int:
         tensor = tensors_of(submission)[index]
         buffer = cpu.board.buffers[tensor.buffer]
         if tensor.access & READS and buffer.marked and describe(region, tensor):
-            for run in range(_run_count(region)):
-                start = _run_start(region, run)
+            for run in range(run_count(region)):
+                start = run_start(region, run)
                 shadow, highest = bytes_at(shadow_of(cpu.board, buffer) + start), 0
                 for element in range(region.width):
                     highest = max(highest, shadow[element])
@@ -153,20 +153,3 @@ def _page_of(cpu: Aicpu, task: int) -> MarkPage:
     while page and page.number != task // MARK_PAGE_TASKS:
         page = page.next
     return page
-
-
-@native
-def _run_count(region: Region) -> int:
-    count = 1
-    for axis in range(region.rank):
-        count *= region.sizes[axis]
-    return count
-
-
-@native
-def _run_start(region: Region, run: int) -> int:
-    start = region.start
-    for axis in range(region.rank):
-        start += run % region.sizes[axis] * region.strides[axis]
-        run //= region.sizes[axis]
-    return start

@@ -77,6 +77,23 @@ def _widen(region: Region, line: int) -> None:
 
 
 @native
+def run_count(region: Region) -> int:
+    count = 1
+    for axis in range(region.rank):
+        count *= region.sizes[axis]
+    return count
+
+
+@native
+def run_start(region: Region, run: int) -> int:
+    start = region.start
+    for axis in range(region.rank):
+        start += run % region.sizes[axis] * region.strides[axis]
+        run //= region.sizes[axis]
+    return start
+
+
+@native
 def identical(a: Region, b: Region) -> bool:
     if a.start != b.start or a.width != b.width or a.rank != b.rank:
         return False

@@ -18,6 +18,7 @@ from runtime.native.pointers import (
     address_of,
     bytes_at,
     on_stack,
+    uint16s_at,
     uint32s_at,
     words_at,
 )
@@ -120,6 +121,19 @@ def load_bits(address: int, shift: int) -> int:
     if shift >= 2:
         return uint32s_at(address)[0] if shift == 2 else words_at(address)[0]
     return bytes_at(address)[0] | (bytes_at(address)[1] << 8 if shift else 0)
+
+
+@native
+def copy_element(target: int, source: int, shift: int) -> None:
+    """A copy of a constant size is no call."""
+    if shift == 2:
+        uint32s_at(target)[0] = uint32s_at(source)[0]
+    elif shift == 1:
+        uint16s_at(target)[0] = uint16s_at(source)[0]
+    elif shift == 0:
+        bytes_at(target)[0] = bytes_at(source)[0]
+    else:
+        words_at(target)[0] = words_at(source)[0]
 
 
 def _word_at(builder: Any, address: Any) -> Any:

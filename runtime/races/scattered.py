@@ -3,10 +3,10 @@
 from runtime.history import ACCESSES, WRITE, Access
 from runtime.native.functions import apart, native
 from runtime.native.pointers import address_of, size_of
-from runtime.native.system import prefetch, prefetch_to_read
+from runtime.native.system import copy_element, prefetch, prefetch_to_read
 from runtime.races.accesses import number_of, two_stand_for_it
 from runtime.races.planes import NOT_KEPT, enter_alike, excuse_for, split_line, split_state
-from runtime.races.values import LINE_SHIFT, copy_element, want_huge_page
+from runtime.races.values import LINE_SHIFT, want_huge_page
 from runtime.races.visit import Visit
 from runtime.records import U32, Array
 

@@ -9,7 +9,7 @@ Where only tiles write, GM itself serves as the plane of values, and keeping the
 from runtime.history import COPIERS, HUGE_PAGE, MADV_COLLAPSE, MADV_POPULATE_WRITE
 from runtime.native.functions import native
 from runtime.native.liveness import has_died
-from runtime.native.pointers import address_of, bytes_at, uint32s_at, words_at
+from runtime.native.pointers import address_of, uint32s_at, words_at
 from runtime.native.system import load_bits, madvise, memcpy, prefetch, sched_yield
 from runtime.races.visit import COPIES, Visit
 from runtime.records import CACHE_LINE
@@ -87,18 +87,6 @@ def want_huge_page(visit: Visit, address: int) -> None:
         asked[index] = True
         madvise(page * HUGE_PAGE, 1, MADV_POPULATE_WRITE)
         madvise(page * HUGE_PAGE, HUGE_PAGE, MADV_COLLAPSE)
-
-
-@native
-def copy_element(target: int, source: int, shift: int) -> None:
-    """A copy of a constant size is no call."""
-    if shift == 2:
-        uint32s_at(target)[0] = uint32s_at(source)[0]
-    elif shift == 3:
-        words_at(target)[0] = words_at(source)[0]
-    else:
-        bytes_at(target)[0] = bytes_at(source)[0]
-        bytes_at(target)[shift] = bytes_at(source)[shift]
 
 
 @native
