@@ -4,12 +4,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 import tomllib
 from pathlib import Path
 
 import psutil
 import pytest
+
+from orchestrator.pool import access
 
 ROOT = Path(__file__).parents[2]
 JOB_VARIABLES = ("TASKQUEUE_INSIDE", "TASKQUEUE_TASK_ID", "TASKQUEUE_DEVICE_POOL", "TASK_DEVICE")
@@ -121,3 +124,28 @@ def new_host():
 
 host = pytest.fixture(new_host, name="host")
 module_host = pytest.fixture(new_host, name="module_host", scope="module")
+
+
+@pytest.fixture(scope="module")
+def address(module_host):
+    return module_host.start_pool("--device", "2-3").address
+
+
+@pytest.fixture(scope="module")
+def network(module_host):
+    """The address and keys of a pool on TCP."""
+    keys = module_host.folder / "keys[1]"  # a name that a glob would misread
+    access.make_keys(keys)
+    listen = ("--listen", "tcp://127.0.0.1:*", "--keys", keys)
+    return module_host.start_pool("--device", "4", "--spares", "1", *listen).address, keys
+
+
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(text, name="program.py"):
+        (tmp_path / name).write_text(textwrap.dedent(text))
+        return tmp_path / name
+
+    return write
