@@ -22,6 +22,7 @@ from runtime.board import (
     CHECK_FAILED,
     CORES_PER_CLUSTER,
     DEADLOCKED,
+    RACED,
     RUNNER_ENDED,
     TIMED_OUT,
     UNWRITTEN_PREDICATE,
@@ -62,7 +63,7 @@ class Diagnosis:
                 _, number = heapq.heappop(self._unraised)
                 failure = connection.failures[number]
                 verdict = self._verdict_on(failure)
-                told = self.races.race_behind(connection, failure) in self.races.raised
+                told = self.race_behind(failure) in self.races.raised
                 if number not in self._raised and not (told or (verdict and verdict.raised)):
                     raise self._error(number)
 
@@ -118,13 +119,20 @@ class Diagnosis:
         failure = self.connection.failures[number]
         if verdict := self._verdict_on(failure):
             verdict.raised = True
-        if race := self.races.race_behind(self.connection, failure):
+        if race := self.race_behind(failure):
             self.races.raised.add(race)
         kind, message = self.explain(failure)
         return TaskError(kind, message + ending)
 
+    def race_behind(self, failure: Failure) -> int:
+        if failure.fault.cause == RACED:  # its kernel may be another rank's
+            return failure.fault.values[0]
+        site = _site_of(self.launcher.variants.loaded[failure.callable], failure.fault)
+        read_unwritten = site is not None and site.kind == "uninitialized"
+        return self.races.race_behind(self.connection, failure, read_unwritten)
+
     def explain(self, failure: Failure) -> tuple[str, str]:
-        if race := self.races.race_behind(self.connection, failure):
+        if race := self.race_behind(failure):
             return explain_race(self, race)
         loaded = self.launcher.variants.loaded[failure.callable]
         site = _site_of(loaded, failure.fault)

@@ -45,15 +45,16 @@ class RaceWatch:
         self.raised: set[int] = set()
         self._forgotten = self._full_blocks = 0
         self._race_of: dict[tuple[int, int], int] = {}  # by rank and task
+        self._race_in: dict[tuple[int, int], int] = {}  # by rank and a manual scope's domain
         self._failures_seen: dict[int, int] = {}  # by rank
 
-    def race_behind(self, connection: Connection, failure: Failure) -> int:
+    def race_behind(self, connection: Connection, failure: Failure, read_unwritten: bool) -> int:
         """The number of the race that explains this failure, or 0.
 
         A task that reads too early may fail before its rival has run, and the race is found.
+        If it read unwritten data, any race between its manual scope's tasks will do: only one pair
+        is kept, and the task that should have written may have been cancelled.
         """
-        if failure.fault.cause == RACED:
-            return failure.fault.values[0]
         rank, count = connection.rank, len(connection.failures)
         for other in connection.failures[self._failures_seen.get(rank, 0) : count]:
             if other.fault.cause == RACED:
@@ -61,8 +62,12 @@ class RaceWatch:
                 for party in (race.sides[0].party, race.sides[1].party):
                     if party.rank == rank and not race.false_sharing:
                         self._race_of.setdefault((rank, party.task), other.fault.values[0])
+                        if not race.confined_to:
+                            scope = rank, race.sides[0].access.domain
+                            self._race_in.setdefault(scope, other.fault.values[0])
         self._failures_seen[rank] = count
-        return self._race_of.get((rank, failure.task), 0)
+        in_scope = self._race_in.get((rank, failure.domain), 0) if read_unwritten else 0
+        return self._race_of.get((rank, failure.task), in_scope)
 
     def await_access(
         self, rank: "Diagnosis", tensor: Tensor, access: Command, site: CallSite

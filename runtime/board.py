@@ -287,6 +287,7 @@ class CoreStatus(Record):
 class Failure(Record):
     """What the host needs to write a task's error message."""
 
+    domain: I64  # of its manual scope (see `runtime.history.Access`), or 0
     task: I64
     site_code: I64
     replay_code: I64  # the site of the replay that ran it, or 0

@@ -12,7 +12,7 @@ from runtime.aicpu.predicates import predicate_holds
 from runtime.aicpu.race_losses import close_watch
 from runtime.aicpu.state import Aicpu, Node, give_back
 from runtime.aicpu.tensormap import forget
-from runtime.aicpu.watching import must_start_afresh
+from runtime.aicpu.watching import domain_of_scope, must_start_afresh
 from runtime.board import MIX, NEVER
 from runtime.native.functions import native
 from runtime.native.pointers import address_of, field_address
@@ -59,6 +59,7 @@ def finish(cpu: Aicpu, node: Node) -> None:
     if node.watch or cpu.watching.is_tracing:
         close_watch(cpu, node)
     if node.failure:
+        node.failure.domain = domain_of_scope(cpu, node)
         publish_failure(cpu, node)
     if node.mark:
         leave_marks(cpu, node)

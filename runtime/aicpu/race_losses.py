@@ -126,6 +126,7 @@ def _mark_of(cpu: Aicpu, number: int) -> int:
             party = race.sides[0].party
         failure.task, failure.callable = party.task if party.rank == rank else 0, party.callable
         failure.site_code, failure.site_instruction = party.site_code, party.site_instruction
+        failure.domain = 0
         failure.replay_code = 0  # the race's report names its parties' replays
         failure.blocks, failure.core = party.blocks, race.sides[1].access.core
         fault = failure.fault

@@ -222,11 +222,17 @@ def _domain(cpu: Aicpu, scope: int, replay: int) -> int:
 
 
 @native
+def domain_of_scope(cpu: Aicpu, node: Node) -> int:
+    """0 outside a manual scope."""
+    scope = node.submission.manual_scope
+    return _domain(cpu, scope, node.task + 1 if node.graph else 0) if scope else 0
+
+
+@native
 def _choose_domain(cpu: Aicpu, node: Node, watch: Watch) -> None:
     watch.domain, watch.floor = watch.start, cpu.watching.history.access_count + 1
     if is_suspect(node):
-        scope = node.submission.manual_scope
-        watch.domain = _domain(cpu, scope, node.task + 1 if node.graph else 0)
+        watch.domain = domain_of_scope(cpu, node)
         known = cpu.watching.scope_floors[-watch.domain % SCOPE_FLOORS]
         if known.domain != watch.domain:
             # If it has lost its place to another scope, only an older floor is safe.

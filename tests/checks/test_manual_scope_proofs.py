@@ -245,6 +245,20 @@ def test_a_read_that_came_too_early_is_a_race_and_not_uninitialized(device):
         device.wait()
 
 
+@pytest.mark.parametrize("in_the_scope", [True, False])
+def test_every_read_that_came_too_early_is_part_of_the_race(device, in_the_scope):
+    x = device.empty((2, 16))
+    with device.scope(manual=True):
+        for _ in range(3 if in_the_scope else 1):
+            device.submit(look, x)
+        wait_for(lambda: device.statistics().unretired == 0)
+        device.submit(put, x, 1)
+    if not in_the_scope:
+        with device.scope(manual=True):
+            device.submit(look, device.empty((2, 16)))
+    assert verdicts(device.wait) == {"data-race", "data-race" if in_the_scope else "uninitialized"}
+
+
 def test_a_store_to_part_of_an_argument_is_not_taken_for_all_of_it(device):
     x = device.zeros(SHAPE)
     with device.scope(manual=True):
